@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use testbed::{Dialect, InstalledToybox, TestFleet, eventually};
+use testbed::{Dialect, FleetBuilder, InstalledToybox, TestFleet, TransportKind, eventually};
 
 use super::{changed_paths, kill_runners, pluck};
 use crate::common::*;
@@ -98,6 +98,24 @@ fn a_backlog_waits_for_a_known_limit_whose_reset_moves_and_then_runs() {
         }
     }
     assert_eq!(fleet.model.turns().len(), 2);
+}
+
+#[test]
+fn a_supervised_turn_outlasts_a_cut_link_in_its_wait_and_sets_up_once() {
+    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).relays().start();
+    let host = &fleet.hosts[0];
+    fleet.model.log_in(host, 86_400);
+    let reset = in_hours(1);
+    fleet.model.set_limit(100, reset);
+    let options =
+        [&WRITE[..], &WAIT, &["--worktree", "--setup", "echo once | tee -a ~/setup >made"]];
+    let mut running = spawn_turn(&fleet, "write: a x", &options.concat());
+    running.expect_stderr("waits for the account's limit until");
+    fleet.link("host1").cut();
+    fleet.link("host1").restore();
+    fleet.model.set_limit(0, reset);
+    assert_eq!(changed_paths(&result(&running.finish().ok())), json!(["a"]));
+    assert_eq!((host.read("setup"), fleet.model.turns().len()), ("once\n".to_owned(), 1));
 }
 
 #[test]
