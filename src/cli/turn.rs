@@ -47,6 +47,7 @@ pub struct TurnRunArgs {
 
     /// A file of tasks, each of which runs on only one of the hosts: JSON Lines, CSV or TSV of {id, prompt, cwd?, host?, repo?, base?, setup?, verify?}, or plain text with one prompt on each line
     #[arg(long, value_name = "FILE", conflicts_with = "thread_id", help_heading = MANY)]
+    #[arg(group = super::unattended::VERIFIABLE)]
     tasks: Option<PathBuf>,
     /// Try each prompt this many times, each in a worktree
     #[arg(long, value_name = "N", default_value = "1", conflicts_with = "thread_id")]

@@ -6,14 +6,18 @@ use crate::protocol::{LimitAction, REPAIR_LIMIT, TurnSpec};
 
 const UNATTENDED: &str = "Unattended work";
 
+/// The options that can give a task a command to verify it.
+pub const VERIFIABLE: &str = "verifiable";
+
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new(VERIFIABLE).arg("verify").multiple(true))]
 pub struct UnattendedArgs {
     /// When --verify fails, give its output to the agent and verify again, up to N times
-    #[arg(long, value_name = "N", requires = "verify", help_heading = UNATTENDED)]
+    #[arg(long, value_name = "N", requires = VERIFIABLE, help_heading = UNATTENDED)]
     #[arg(value_parser = clap::value_parser!(u32).range(0..=i64::from(REPAIR_LIMIT)))]
     repair: Option<u32>,
     /// Let --verify use the network; the rest of its sandbox, and the agent's, stay as they are
-    #[arg(long, requires = "verify", help_heading = UNATTENDED)]
+    #[arg(long, requires = VERIFIABLE, help_heading = UNATTENDED)]
     verify_network: bool,
     /// What a task does when its account's rate limit or plan's limit is used up
     #[arg(long, value_name = "ACTION", default_value = "fail", help_heading = UNATTENDED)]
