@@ -52,10 +52,11 @@ actionlint: linters
 
 # NODE_PATH lets Debian's eslint find its modules under a Node that is not Debian's.
 eslint: linters
-	NODE_PATH=/usr/share/nodejs eslint --format unix src/web/assets
+	NODE_PATH=/usr/share/nodejs eslint --format unix --ext .js,.mjs src/web/assets src/toybox/scripts/js
 
 tsc: linters
 	tsc --project src/web/jsconfig.json
+	tsc --project src/toybox/scripts/js/jsconfig.json
 
 clippy: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null

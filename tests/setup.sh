@@ -114,6 +114,9 @@ test)
     conda_package kubernetes-server kube-apiserver '1.34.*' 'kubernetes-client=1.34 etcd'
     slurm
     conda_package gh gh '2.*'
+    conda_package nodejs node '24.*'
+    conda_package actionlint actionlint '*'
+    system_packages curl:curl
     mcp_client
     ;;
 lint)

@@ -10,7 +10,8 @@ use super::{CommandLine, GlobalOptions};
 
 pub(super) fn parse() -> CommandLine {
     let mut command = CommandLine::command();
-    let args = move_subcommands_first(&command, std::env::args_os().collect());
+    let mut args = move_subcommands_first(&command, std::env::args_os().collect());
+    respell_target_cwd(&mut args);
     let matches = command.try_get_matches_from_mut(args).unwrap_or_else(|error| error.exit());
     match empty_option(&command, &matches) {
         None => CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
@@ -38,6 +39,27 @@ fn move_subcommands_first(mut command: &Command, mut args: Vec<OsString>) -> Vec
         options_start += 1;
     }
     args
+}
+
+/// As in codex-toys, `delegate start --cwd @/x` names the delegation's folder and not the workspace.
+fn respell_target_cwd(args: &mut [OsString]) {
+    let words: Vec<_> = args.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let names = words.iter().skip(1).skip_while(|word| *word == "workspace").take(2);
+    if !matches!(
+        names.map(String::as_str).collect::<Vec<_>>()[..],
+        ["delegate" | "delegation", "start"]
+    ) {
+        return;
+    }
+    for (index, word) in words.iter().enumerate() {
+        let value = match word.strip_prefix("--cwd") {
+            Some("") => words.get(index + 1).map(String::as_str),
+            joined => joined.and_then(|joined| joined.strip_prefix('=')),
+        };
+        if value.is_some_and(|value| value == "@" || value.starts_with("@/")) {
+            args[index] = word.replacen("--cwd", "--target-cwd", 1).into();
+        }
+    }
 }
 
 /// The name of an option whose value is empty. Otherwise `--cwd "$UNSET"` would mean the home

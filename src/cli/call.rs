@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{Args, Subcommand};
-use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::input::{self, ParamsArgs, TurnOptionArgs};
-use super::output::{EntryText, ResultPresentation};
-use super::{CommandContext, CommandResult, usage_error};
-use crate::fleet::{CALL_TIMEOUT, TURN_TIMEOUT, WorkContext};
-use crate::protocol::{Outcome, ToyboxMethod, TurnOptions};
+use super::output::{self, EntryText, OutputFormat, ResultPresentation};
+use super::{CommandContext, CommandExit, CommandResult, usage_error};
+use crate::fleet::{CALL_TIMEOUT, Fleet, WorkContext};
+use crate::protocol::scripts::{AutomationParams, AutomationVia, FunctionCall};
+use crate::protocol::{Outcome, ToyboxMethod};
 
 /// Call a method of Codex's app-server on each host
 #[derive(Args)]
@@ -24,9 +24,10 @@ pub struct AppArgs {
     command: Option<AppCommand>,
 }
 
-/// Call a method of the toybox on each host
+/// Run each workspace's tasks, or call a method of its toybox
 #[derive(Args)]
 #[command(after_help = "Examples:
+  codex-fleet -i fleet.toml workspace doctor
   codex-fleet -i fleet.toml workspace methods
   codex-fleet -i fleet.toml workspace toybox.status")]
 pub struct WorkspaceArgs {
@@ -46,6 +47,9 @@ struct CallArgs {
 
 #[derive(Subcommand)]
 enum AppCommand {
+    /// List the app-server's most useful methods
+    #[command(after_help = "Example:\n  codex-fleet app actions")]
+    Actions,
     #[command(hide = true)]
     Call(CallArgs),
 }
@@ -55,6 +59,8 @@ enum WorkspaceCommand {
     /// List the methods that each toybox has
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml workspace methods")]
     Methods,
+    #[command(flatten)]
+    Tasks(Box<super::tasks::TaskCommand>),
     #[command(hide = true)]
     Delegate(Box<super::delegate::DelegateArgs>),
     #[command(hide = true, alias = "defer")]
@@ -65,7 +71,7 @@ enum WorkspaceCommand {
     App(AppArgs),
 }
 
-/// Use the functions of each workspace; needs codex-toys on the hosts
+/// Use the functions of each workspace
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml functions list")]
 pub enum FunctionsCommand {
@@ -90,7 +96,7 @@ pub enum FunctionsCommand {
     },
 }
 
-/// Use the automation scripts of each workspace; needs codex-toys on the hosts
+/// Use the automation scripts of each workspace
 #[derive(Subcommand)]
 #[command(after_help = "Example:\n  codex-fleet -i fleet.toml automation list")]
 pub enum AutomationCommand {
@@ -108,29 +114,39 @@ pub enum AutomationCommand {
         /// A prompt to use in place of the automation's own
         #[arg(long, value_name = "TEXT")]
         prompt: Option<String>,
-        /// How the automation's turns reach Codex: through the toybox or the app-server
-        #[arg(long, value_parser = ["workspace", "app"])]
-        via: Option<String>,
+        /// What the automation's script may call [default: workspace]
+        #[arg(long)]
+        via: Option<AutomationVia>,
         #[command(flatten)]
         options: TurnOptionArgs,
     },
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct AutomationParams {
-    #[serde(flatten)]
-    options: TurnOptions,
-    target: String,
-    event: Option<Value>,
-    prompt: Option<String>,
-    via: Option<String>,
-    timeout_ms: u128,
-}
-
-/// The longest delay that Node's timers allow, and so the longest timeout that codex-toys takes.
-const NODE_TIMER_LIMIT_MS: u128 = i32::MAX as u128;
+/// The methods that `app actions` lists, which are those that codex-toys lists.
+const COMMON_METHODS: [&str; 22] = [
+    "thread/list",
+    "thread/read",
+    "thread/start",
+    "thread/resume",
+    "thread/fork",
+    "thread/name/set",
+    "thread/goal/set",
+    "thread/goal/get",
+    "thread/goal/clear",
+    "thread/inject_items",
+    "turn/start",
+    "turn/steer",
+    "turn/interrupt",
+    "account/read",
+    "account/login/start",
+    "account/logout",
+    "model/list",
+    "remoteControl/status/read",
+    "remoteControl/enable",
+    "remoteControl/disable",
+    "mcpServerStatus/list",
+    "mcpServer/tool/call",
+];
 
 #[derive(Clone, Copy)]
 enum CallTarget {
@@ -140,7 +156,17 @@ enum CallTarget {
 
 impl AppArgs {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
-        let call = self.command.map_or(self.call, |AppCommand::Call(call)| call);
+        let call = match self.command {
+            None => self.call,
+            Some(AppCommand::Call(call)) => call,
+            Some(AppCommand::Actions) => {
+                output::write_stdout(match context.global.format() {
+                    OutputFormat::Text => COMMON_METHODS.join("\n") + "\n",
+                    _ => format!("{}\n", json!({"actions": COMMON_METHODS})),
+                });
+                return Ok(CommandExit::Ok);
+            }
+        };
         call.make(context, CallTarget::Codex).await
     }
 }
@@ -153,6 +179,7 @@ impl WorkspaceArgs {
             Some(WorkspaceCommand::App(app)) => app.run(context).await,
             Some(WorkspaceCommand::Delegate(args)) => args.run(context).await,
             Some(WorkspaceCommand::Deferred(args)) => args.run(context).await,
+            Some(WorkspaceCommand::Tasks(command)) => command.run(context).await,
             Some(WorkspaceCommand::Methods) => list_methods(context).await,
         }
     }
@@ -168,27 +195,26 @@ impl CallArgs {
 
 impl FunctionsCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
-        let (method, params) = match self {
-            Self::List => (ToyboxMethod::FunctionsList, json!({})),
-            Self::Describe { name } => (ToyboxMethod::FunctionsDescribe, json!({"name": name})),
+        let (method, function) = match self {
+            Self::List => (ToyboxMethod::FunctionsList, None),
+            Self::Describe { name } => {
+                (ToyboxMethod::FunctionsDescribe, Some(FunctionCall { name, params: None }))
+            }
             Self::Call { name, params } => {
-                let params = params.read(context)?;
-                (ToyboxMethod::FunctionsCall, json!({"name": name, "params": params}))
+                let params = params.read_if_given(context)?;
+                (ToyboxMethod::FunctionsCall, Some(FunctionCall { name, params }))
             }
         };
-        call(context, CallTarget::Toybox, method, params).await
+        call_scripts(context, method, function).await
     }
 }
 
 impl AutomationCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let Self::Run { name, event, prompt, via, options } = self else {
-            return call(context, CallTarget::Toybox, ToyboxMethod::AutomationList, json!({}))
-                .await;
+            return call_scripts(context, ToyboxMethod::AutomationList, None).await;
         };
         let action = format!("run the automation {name}");
-        let timeout = context.global.limits().timeout_or(TURN_TIMEOUT);
-        let timeout_ms = timeout.map_or(u128::MAX, |timeout| timeout.as_millis());
         let event = event.as_deref().map(input::read_json).transpose()?;
         let params = AutomationParams {
             options: options.into(),
@@ -196,28 +222,31 @@ impl AutomationCommand {
             event: event.filter(|event| !event.is_null()),
             prompt,
             via,
-            timeout_ms: timeout_ms.min(NODE_TIMER_LIMIT_MS),
+            ..AutomationParams::default()
         };
-        let run = |work_context: WorkContext| {
-            let mut params = params.clone();
-            params.options = params.options.or(&work_context.host.turn);
-            async move {
-                let session = work_context.connection.shared_session().await?;
-                Ok(Outcome::ok(session.call::<Value>(ToyboxMethod::AutomationRun, params).await?))
-            }
-        };
-        context.run_on_each_host(&action, TURN_TIMEOUT, ResultPresentation::replies(), run).await
+        let run = async |fleet: Fleet, hosts: &[_]| Ok(fleet.run_automation(hosts, params).await);
+        context.run_on_hosts(&action, ResultPresentation::replies(), run).await
     }
+}
+
+async fn call_scripts(
+    context: &CommandContext,
+    method: ToyboxMethod,
+    function: Option<FunctionCall>,
+) -> CommandResult {
+    let call =
+        async |fleet: Fleet, hosts: &[_]| Ok(fleet.call_scripts(hosts, method, function).await);
+    context.run_on_hosts(&format!("call {method}"), ResultPresentation::replies(), call).await
 }
 
 async fn call(
     context: &CommandContext,
     target: CallTarget,
-    method: impl AsRef<str>,
+    method: &str,
     params: Value,
 ) -> CommandResult {
-    let action = format!("call {}", method.as_ref());
-    let call = Arc::new((method.as_ref().to_owned(), params));
+    let action = format!("call {method}");
+    let call = Arc::new((method.to_owned(), params));
     let send = |work_context: WorkContext| {
         let call = call.clone();
         async move {

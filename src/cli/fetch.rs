@@ -4,11 +4,11 @@ use super::output::ResultPresentation;
 use super::output::table::{self, TableCell};
 use super::{CommandContext, CommandResult};
 use crate::fleet::{CALL_TIMEOUT, ReportEntry, WorkContext};
-use crate::ops::facts::{HostFacts, fetch};
+use crate::ops::fetch::{FetchedHost, fetch};
 
 /// Show each host's system, versions and checkout
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  codex-fleet -i fleet.toml fetch")]
+#[command(alias = "neofetch", after_help = "Example:\n  codex-fleet -i fleet.toml fetch")]
 pub struct FetchArgs {}
 
 impl FetchArgs {
@@ -21,8 +21,8 @@ impl FetchArgs {
     }
 }
 
-fn row(entry: &ReportEntry<HostFacts>) -> Option<Vec<TableCell>> {
-    let facts = entry.result()?.clone();
+fn row(entry: &ReportEntry<FetchedHost>) -> Option<Vec<TableCell>> {
+    let facts = entry.result()?.facts.clone();
     let toybox =
         facts.toybox.map(|kind| format!("{kind} {}", facts.toybox_version.unwrap_or_default()));
     let cells = [

@@ -141,16 +141,22 @@ impl From<TurnOptionArgs> for TurnOptions {
 impl ParamsArgs {
     /// The params, or an empty object if none are given or piped in.
     pub fn read(&self, context: &CommandContext) -> CommandResult<Value> {
-        match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file) {
+        Ok(self.read_if_given(context)?.unwrap_or_else(|| serde_json::json!({})))
+    }
+
+    pub fn read_if_given(&self, context: &CommandContext) -> CommandResult<Option<Value>> {
+        let params = match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file)
+        {
             (Some("-"), _) => read_json(Path::new("-")),
             (Some(text), _) => parse_json("the params", text),
             (None, Some(path)) => read_json(path),
             (None, None) => match piped_text(context, JSON_LIMIT)? {
                 Some(piped) => parse_json("stdin", &piped)
                     .map_err(|error| error.hint("stdin gives the params; -n leaves it unread")),
-                None => Ok(serde_json::json!({})),
+                None => return Ok(None),
             },
-        }
+        };
+        params.map(Some)
     }
 }
 

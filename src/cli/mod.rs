@@ -30,6 +30,7 @@ mod schedule;
 mod signals;
 mod source;
 mod stdin;
+mod tasks;
 mod toybox;
 mod turn;
 mod turn_spec;
@@ -84,6 +85,8 @@ enum TopLevelCommand {
     Functions(call::FunctionsCommand),
     #[command(subcommand)]
     Automation(call::AutomationCommand),
+    #[command(subcommand)]
+    Actions(tasks::ActionsCommand),
     Overlap(overlap::OverlapArgs),
     Usage(usage::UsageArgs),
     #[command(subcommand, alias = "runtime")]
@@ -142,6 +145,7 @@ impl TopLevelCommand {
             Self::Workspace(args) => args.run(context).await,
             Self::Functions(command) => command.run(context).await,
             Self::Automation(command) => command.run(context).await,
+            Self::Actions(command) => command.run(context).await,
             Self::Overlap(args) => args.run(context).await,
             Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,

@@ -139,7 +139,7 @@ impl ScheduleAddArgs {
     }
 }
 
-fn describe_added(added: &AddedSchedule, hints: &HintContext) -> EntryText {
+pub(super) fn describe_added(added: &AddedSchedule, hints: &HintContext) -> EntryText {
     let ScheduleStatus { schedule, next, .. } = &added.schedule;
     let next = describe_times(&schedule.times, next.iter().copied());
     let mut notes = Vec::new();

@@ -63,9 +63,13 @@ impl ToyboxCommand {
                 output::write_stdout(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))
             }
             Self::Live => {
-                let program = context.own_program()?;
-                let config =
-                    ToyboxConfig { launch: LaunchSettings::default(), home, program, agent: None };
+                let config = ToyboxConfig {
+                    launch: LaunchSettings::default(),
+                    home,
+                    program: context.own_program()?,
+                    agent: None,
+                    variable: environment::variable,
+                };
                 // Count waiting turns first, or one that starts between the counts is missed.
                 let WaitingWork { intents, schedules } = toybox::waiting_work(&config)?;
                 let live = toybox::live_turns(&config.home)?;
@@ -93,7 +97,9 @@ fn config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxCo
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..LaunchSettings::default()
     };
-    Ok(ToyboxConfig { launch, home, program: context.own_program()?, agent: forwarded_agent() })
+    let program = context.own_program()?;
+    let variable = environment::variable;
+    Ok(ToyboxConfig { launch, home, program, agent: forwarded_agent(), variable })
 }
 
 fn stdin_file() -> CommandResult<std::fs::File> {

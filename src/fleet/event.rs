@@ -59,7 +59,7 @@ impl HostResult for () {}
 /// For a reply whose shape is the host's own, as in `app` and `workspace`.
 impl HostResult for serde_json::Value {}
 impl HostResult for crate::ops::exec::ExecResult {}
-impl HostResult for crate::ops::facts::HostFacts {}
+impl HostResult for crate::ops::fetch::FetchedHost {}
 impl HostResult for crate::ops::folders::FolderPage {}
 impl HostResult for crate::ops::install::InstallResult {}
 impl HostResult for crate::ops::preflight::PreflightResult {}

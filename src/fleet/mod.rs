@@ -12,6 +12,7 @@ mod pool;
 mod preflight;
 mod run;
 mod scheduler;
+pub mod scripts;
 pub mod service;
 mod shared_input;
 mod staging;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Fault, FaultCode, Outcome, ToyboxKind};
+use crate::protocol::{Fault, FaultCode, ToyboxKind};
 use crate::session::{HostConnection, STATE_FOLDERS, ShellScript, StateFiles, minify_shell};
 use crate::text::{quote_path, truncate};
 
@@ -19,6 +19,7 @@ pub struct HostFacts {
     pub commit: Option<String>,
     pub codex_path: Option<String>,
     pub codex_version: Option<String>,
+    #[serde(skip_serializing)]
     pub toybox: Option<ToyboxKind>,
     pub toybox_path: String,
     pub toybox_version: Option<String>,
@@ -61,16 +62,4 @@ pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<Hos
         })?;
     let launch = output.facts;
     Ok(HostFacts { cwd: launch.cwd, toybox: launch.kind, toybox_path: launch.toybox, ..facts })
-}
-
-/// `fetch`: all facts, with the toybox's version. A failed toybox is left to `preflight`.
-pub async fn fetch(connection: &HostConnection) -> Result<Outcome<HostFacts>, Fault> {
-    let mut facts = gather(connection, FactScope::All).await?;
-    if facts.toybox != Some(ToyboxKind::None)
-        && let Ok(session) = connection.shared_session().await
-    {
-        facts.toybox = Some(session.kind());
-        facts.toybox_version = session.toybox_version().map(str::to_owned);
-    }
-    Ok(Outcome::ok(facts))
 }

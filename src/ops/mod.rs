@@ -5,6 +5,7 @@ pub mod deferred;
 pub mod delegate;
 pub mod exec;
 pub mod facts;
+pub mod fetch;
 pub mod folders;
 pub mod install;
 pub mod login;

@@ -19,15 +19,26 @@ pub enum ToyboxMethod {
     AppRespond,
     #[strum(to_string = "app.respondError")]
     AppRespondError,
-    #[strum(to_string = "automation.list")]
+    /// Remove the login and Codex's temporary files from the workspace's `.codex`.
+    #[strum(to_string = "actions.cleanup", props(effects = "writes-local"))]
+    ActionsCleanup,
+    /// Write the workspace's `.codex/auth.json` from this host's variables.
+    #[strum(to_string = "actions.prepareAuth", props(effects = "writes-local"))]
+    ActionsPrepareAuth,
+    /// List the workspace's automations.
+    #[strum(to_string = "automation.list", props(effects = "read-only"))]
     AutomationList,
-    #[strum(to_string = "automation.run")]
+    /// Run an automation's script.
+    #[strum(to_string = "automation.run", props(effects = "external-write"))]
     AutomationRun,
-    #[strum(to_string = "functions.call")]
+    /// Call a function of the workspace.
+    #[strum(to_string = "functions.call", props(effects = "external-write"))]
     FunctionsCall,
-    #[strum(to_string = "functions.describe")]
+    /// Give a function's description and schemas.
+    #[strum(to_string = "functions.describe", props(effects = "read-only"))]
     FunctionsDescribe,
-    #[strum(to_string = "functions.list")]
+    /// List the workspace's functions.
+    #[strum(to_string = "functions.list", props(effects = "read-only"))]
     FunctionsList,
     /// Move a cursor past results that have been delivered.
     #[strum(to_string = "deferred.acknowledge", props(effects = "writes-local"))]
@@ -122,4 +133,19 @@ pub enum ToyboxMethod {
     /// Describe this toybox.
     #[strum(to_string = "toybox.status", props(effects = "read-only"))]
     ToyboxStatus,
+    /// Describe the workspace's tasks and their state.
+    #[strum(to_string = "workspace.doctor", props(effects = "read-only"))]
+    WorkspaceDoctor,
+    /// Add the files with which the workspace runs in Actions.
+    #[strum(to_string = "workspace.initActions", props(effects = "writes-local"))]
+    WorkspaceInitActions,
+    /// Run one task, and wait for it.
+    #[strum(to_string = "workspace.run", props(effects = "external-write"))]
+    WorkspaceRun,
+    /// Cancel the tasks that this connection has started.
+    #[strum(to_string = "workspace.stop", props(effects = "writes-local"))]
+    WorkspaceStop,
+    /// Run the tasks, deferred runs and reactive rules that are due, and wait for them.
+    #[strum(to_string = "workspace.tick", props(effects = "external-write"))]
+    WorkspaceTick,
 }

@@ -16,9 +16,11 @@ mod round;
 pub mod rpc;
 pub mod runner;
 mod schema;
+pub mod scripts;
 mod source;
 mod spec;
 mod status;
+pub mod tasks;
 mod turn;
 
 pub(crate) use self::hint::hint;

@@ -120,10 +120,7 @@ impl RpcSession {
             Some(version) => format!("the toybox ({} {version}) has no {method}", self.kind()),
             None => format!("this host has no toybox to serve {method}"),
         };
-        let script_families = ["functions.", "automation.", "workflow."];
-        let hint = if script_families.iter().any(|family| method.starts_with(family)) {
-            hint!["workspace scripts need codex-toys on the host, and `toybox = \"codex-toys\"`"]
-        } else if self.kind() == ToyboxKind::Builtin {
+        let hint = if self.kind() == ToyboxKind::Builtin {
             hint![WorkspaceMethods, " lists what it has, and ", Install, " brings it up to date"]
         } else {
             hint!["run ", Install, " on these hosts for the built-in toybox"]

@@ -1,5 +1,6 @@
 //! Dispatches each call to its method's code, and lists the methods for `toybox.initialize`.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use strum::{EnumMessage, EnumProperty, IntoEnumIterator};
@@ -52,11 +53,32 @@ impl ToyboxServer {
             RunnerStart => self.start_turn(parse(params)?).await.map(raw),
             RunnerSteer => done(self.steer_turn(parse(params)?)),
             RunnerWithdraw => done(self.withdraw_turn(parse(params)?).await),
-            // These run JavaScript, which only codex-toys can do.
-            AutomationList | AutomationRun | FunctionsCall | FunctionsDescribe | FunctionsList => {
-                Err(unknown())
+            ActionsCleanup => self.clean_up_home(parse(params)?).await.map(raw),
+            ActionsPrepareAuth => self.prepare_login(parse(params)?).map(raw),
+            AutomationList => self.list_automations(parse(params)?).await.map(raw),
+            AutomationRun => self.run_automation(parse(params)?).await.map(raw),
+            FunctionsCall => self.call_function(parse(params)?).await.map(raw),
+            FunctionsDescribe => self.describe_function(parse(params)?).await.map(raw),
+            FunctionsList => self.list_functions().await.map(raw),
+            WorkspaceDoctor => self.diagnose_workspace(parse(params)?).await.map(raw),
+            WorkspaceInitActions => self.init_actions(parse(params)?).map(raw),
+            WorkspaceRun => self.run_workspace_task(parse(params)?).await.map(raw),
+            WorkspaceStop => {
+                self.task_stop.cancel();
+                done(Ok(()))
             }
+            WorkspaceTick => self.tick_workspace(parse(params)?).await.map(raw),
         }
+    }
+
+    /// Calls one of our own methods as a client would, for a script or a task.
+    pub(super) async fn call_self<T: DeserializeOwned>(
+        &self,
+        method: impl AsRef<str>,
+        params: impl Serialize,
+    ) -> Result<T, Fault> {
+        let reply = Box::pin(self.call(method.as_ref(), json!(params))).await?;
+        crate::session::parse_raw_reply(method.as_ref(), Some(reply))
     }
 
     fn status(&self) -> Value {

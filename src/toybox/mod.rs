@@ -2,6 +2,7 @@
 //! on stdin and replies on stdout. It lives only as long as its connection, so each turn runs in a
 //! detached runner, and all state is in files.
 
+mod actions;
 mod agent_link;
 mod app;
 mod delegations;
@@ -11,9 +12,12 @@ mod queue;
 mod reaper;
 pub mod runner;
 mod runners;
+mod scripts;
 mod server;
 mod slots;
+mod tasks;
 mod workspace_files;
+mod workspace_root;
 
 use std::path::PathBuf;
 
@@ -34,6 +38,8 @@ pub struct ToyboxConfig {
     pub program: PathBuf,
     /// The socket of the SSH agent that came with our connection.
     pub agent: Option<PathBuf>,
+    /// Reads a variable of this process. An empty one counts as unset.
+    pub variable: fn(&str) -> Option<String>,
 }
 
 /// The account's home, under which runners keep their state.
@@ -47,6 +53,26 @@ struct ToyboxServer {
     queue: queue::QueueSessionState,
     /// Canceled when the client closes our stdin. Calls then stop waiting on its behalf.
     closing: CancellationToken,
+    /// Canceled by `workspace.stop`.
+    task_stop: CancellationToken,
+}
+
+impl ToyboxServer {
+    fn new(config: ToyboxConfig, outbox: outbox::ClientOutbox) -> Self {
+        Self {
+            app: app::AppPassThrough::new(config.launch.clone(), outbox),
+            delegations: delegations::DelegationStore::new(&config.home, config.workspace()),
+            queue: queue::QueueSessionState::default(),
+            closing: CancellationToken::new(),
+            task_stop: CancellationToken::new(),
+            config,
+        }
+    }
+
+    /// A toybox that a script or a task calls in this process. Its notifications go nowhere.
+    fn without_client(config: ToyboxConfig) -> Self {
+        Self::new(config, outbox::ClientOutbox(tokio::sync::mpsc::channel(1).0))
+    }
 }
 
 impl ToyboxConfig {

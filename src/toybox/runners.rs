@@ -177,6 +177,8 @@ impl ToyboxConfig {
         let child = tokio::process::Command::new(&self.program)
             .arg("toybox")
             .args(args)
+            // A task's variables are for its turns, and not for a timer, which serves other work too.
+            .envs(self.launch.env.iter().filter(|_| args.starts_with(&["run"])))
             // This toybox may run inside a turn, whose cleanup must not kill the new process.
             .env_remove(TURN_VARIABLE)
             .current_dir("/")

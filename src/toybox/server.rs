@@ -6,10 +6,7 @@ use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
-use tokio_util::sync::CancellationToken;
 
-use super::app::AppPassThrough;
-use super::delegations::DelegationStore;
 use super::outbox::ClientOutbox;
 use super::{ToyboxConfig, ToyboxServer};
 use crate::protocol::rpc::{self, LINE_LIMIT, RpcMessage};
@@ -41,12 +38,9 @@ async fn answer_all(
     input: impl AsyncRead + Unpin,
     outbox: ClientOutbox,
 ) -> Result<(), Fault> {
-    let app = AppPassThrough::new(config.launch.clone(), outbox.clone());
     // This restarts the timer after a reboot. A call that needs the timer reports any failure.
     let _ = super::queue::wake(&config);
-    let delegations = DelegationStore::new(&config.home, config.workspace());
-    let closing = CancellationToken::new();
-    let toybox = ToyboxServer { config, app, delegations, queue: Default::default(), closing };
+    let toybox = ToyboxServer::new(config, outbox.clone());
     outbox.announce("connected").await;
 
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);

@@ -1,12 +1,13 @@
-//! Safe access to the folders in which codex-toys 0.139 keeps a workspace's queue and delegations.
+//! Reads a workspace's files, and gives safe access to the folders in which codex-toys 0.139 keeps
+//! its queue, its delegations and the runs of its tasks.
 //!
 //! A sandboxed turn can write to these folders, and the toybox has no sandbox. So no link below
 //! `.codex` is followed, and only regular files are read.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, Dir, OFlags, linkat, mkdirat, openat, renameat, unlinkat};
 use rustix::io::Errno;
@@ -14,8 +15,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::AccountHome;
-use crate::protocol::Fault;
-use crate::protocol::deferred::QueueMode;
+use crate::protocol::deferred::{QueueMode, format_time};
+use crate::protocol::{Fault, FaultCode};
 
 /// The largest file that is read, in bytes.
 pub(super) const FILE_LIMIT: u64 = 32 << 20;
@@ -70,16 +71,7 @@ impl NoFollowFolder {
     }
 
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
-        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(openat(&self.0, name, flags, 0.into())?);
-        let metadata = file.metadata()?;
-        if !metadata.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        } else if metadata.len() > FILE_LIMIT {
-            return Err(io::Error::other(format!("it is over {} MiB", FILE_LIMIT >> 20)));
-        }
-        let mut bytes = Vec::with_capacity(metadata.len() as usize);
-        file.take(metadata.len()).read_to_end(&mut bytes)?;
+        let bytes = read_regular_file(&self.0, name.as_ref(), OFlags::NOFOLLOW)?;
         let damaged = |why: String| {
             io::Error::other(format!("the file is damaged, and was left untouched: {why}"))
         };
@@ -138,6 +130,53 @@ impl NoFollowFolder {
         let flags = flags | OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
         Ok(openat(&self.0, name, flags, 0o666.into())?.into())
     }
+}
+
+fn read_regular_file(folder: impl AsFd, path: &Path, flags: OFlags) -> io::Result<Vec<u8>> {
+    let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(openat(folder, path, flags, 0.into())?);
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    } else if metadata.len() > FILE_LIMIT {
+        return Err(io::Error::other(format!("it is over {} MiB", FILE_LIMIT >> 20)));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    file.take(metadata.len()).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// Reads a file that a user has written, in any encoding that an editor saves. Links are followed.
+pub(super) fn read_user_text(path: &Path) -> Result<String, Fault> {
+    let bytes = read_regular_file(rustix::fs::CWD, path, OFlags::empty());
+    let bytes = bytes.map_err(|error| invalid_file(path, error))?;
+    crate::text::decode(&bytes)
+        .map_err(|error| invalid_file(path, format!("line {}: {error}", error.line)))
+}
+
+pub(super) fn read_user_json<T: DeserializeOwned>(path: &Path) -> Result<T, Fault> {
+    serde_json::from_str(&read_user_text(path)?).map_err(|error| invalid_file(path, error))
+}
+
+/// The fault for a file that a user has written.
+pub(super) fn invalid_file(path: &Path, cause: impl std::fmt::Display) -> Fault {
+    Fault { code: FaultCode::BadRequest, ..Fault::storage(path, cause) }
+}
+
+/// Joins the paths, and removes `.` and `..` without following links, as Node's `path.resolve` does.
+pub(super) fn resolve_path(base: &Path, path: &str) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for part in base.join(path).components() {
+        match part {
+            Component::ParentDir => drop(resolved.pop()),
+            part => resolved.push(part),
+        }
+    }
+    resolved
+}
+
+/// A time as it is written in the name of a file.
+pub(super) fn file_stamp(time: jiff::Timestamp) -> String {
+    format_time(time).replace([':', '.'], "-")
 }
 
 /// This toybox's executor id in these files. It has both the hostname and the home, since machines

@@ -8,6 +8,7 @@ use super::{QueueClient, install_hint, unique_name};
 use crate::inventory::Host;
 use crate::protocol::deferred::{DeferredJob, RunLimits, RunSettings, TurnTarget, turn_target};
 use crate::protocol::runner::ToyboxFeature;
+use crate::protocol::tasks::TaskSettings;
 use crate::protocol::{CodeSource, Refetch};
 use crate::protocol::{Fault, FaultCode, TurnSpec, digest};
 use crate::workspace::CacheHolder;
@@ -93,7 +94,12 @@ impl QueueClient {
         let settings = RunSettings { limits, job: None, variables };
         let mut run = PreparedRun { target: draft.target.clone(), settings, notes: Vec::new() };
         let has_jobs = self.session.has_feature(ToyboxFeature::DeferredJobs);
-        let Some(turn) = turn_target(&draft.target)? else { return Ok(run) };
+        let Some(turn) = turn_target(&draft.target)? else {
+            if has_jobs {
+                TaskSettings { options: host.turn.clone(), limits }.complete(&mut run.target);
+            }
+            return Ok(run);
+        };
         let mut spec = turn.joined_with(draft.spec.clone());
         spec.options = spec.options.or(&host.turn);
         spec.notify = spec.notify.or_else(|| host.notify.clone()).filter(|text| !text.is_empty());

@@ -240,6 +240,7 @@ impl ToyboxServer {
     }
 
     async fn check_options(&self, target: &Value) -> Result<(), Fault> {
+        crate::toybox::tasks::check_tick(&self.config, target)?;
         let Some(turn) = turn_target(target)? else { return Ok(()) };
         crate::codex::check_options(&self.app.connection, &turn.options).await
     }
@@ -249,11 +250,8 @@ impl ToyboxServer {
     }
 
     fn queue_for<T>(&self, call: &QueueCall<T>) -> Result<QueueHandle, Fault> {
-        let mut config = self.config.clone();
-        if let Some(root) = &call.workspace_root {
-            let path = std::path::Path::new(config.workspace()).join(root).canonicalize();
-            let missing = |error| Fault::new(FaultCode::FolderMissing, format!("{root}: {error}"));
-            config.launch.cwd = Some(path.map_err(missing)?.to_string_lossy().into_owned());
+        let config = self.config.in_workspace(call.workspace_root.as_deref())?;
+        if call.workspace_root.is_some() {
             let _ = timer::wake(&config);
         }
         Ok(QueueHandle { config, mode: call.mode })

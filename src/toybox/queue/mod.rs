@@ -29,6 +29,7 @@ use serde_json::{Map, Value, json};
 use self::attempt::RunStage;
 pub use self::boot::{TimerEnvironment, wake_all};
 use self::files::QueueFolder;
+pub(super) use self::job::origin_of;
 pub(super) use self::methods::QueueSessionState;
 pub use self::script::run_attempt;
 use self::store::{ScheduledRun, TimerStore};

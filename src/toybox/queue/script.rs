@@ -4,15 +4,13 @@
 use std::fs::File;
 use std::time::Duration;
 
-use serde_json::Value;
-
 use super::store::TimerStore;
 use crate::clock;
-use crate::protocol::deferred::Intent;
-use crate::protocol::{Fault, FaultCode, Outcome, RecordId, Status, TurnResult};
+use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult};
 use crate::session::HostConnection;
 use crate::text::format_duration;
 use crate::toybox::ToyboxConfig;
+use crate::toybox::tasks::run_target;
 use crate::turn::{RecordWriter, kill_processes};
 
 /// Runs the scheduled run `name`. The timer has handed over the `lock` of its record.
@@ -43,11 +41,4 @@ pub async fn run_attempt(config: ToyboxConfig, name: &str, lock: File) -> Result
     let result = Some(TurnResult { output: result, ..TurnResult::default() });
     writer.finish_when_there_is_room(Outcome { status, result, error }).await;
     Ok(())
-}
-
-/// The result is the attempt's output. A success with no result leaves no intent in the queue.
-/// Processes with the turn mark `id` are killed if the attempt is stopped or lost.
-async fn run_target(_config: &ToyboxConfig, intent: &Intent, _id: &RecordId) -> Outcome<Value> {
-    let message = format!("the built-in toybox cannot run a target of the kind {}", intent.kind());
-    Fault::new(FaultCode::Unsupported, message).into()
 }

@@ -28,7 +28,10 @@ fn a_ready_host_passes_and_nothing_changes(setup: FleetBuilder) {
     );
 
     let facts = result(&fleet.run(["fetch", "--json"]).ok());
-    assert_eq!([&facts["codexVersion"], &facts["toybox"], &facts["branch"]], [CODEX, kind, "main"]);
+    assert_eq!(
+        [&facts["codexVersion"], &facts["toybox"]["kind"], &facts["branch"]],
+        [CODEX, kind, "main"]
+    );
     assert_eq!(
         (fleet.model.turns(), fleet.hosts[0].read(".codex/config.toml")),
         (Vec::new(), config)

@@ -10,6 +10,7 @@ use super::serve::ToysDouble;
 use super::value::{Reply, now, pick, required, text, update, without_nulls};
 use super::{Dialect, store, turn};
 use crate::host::TestHost;
+use crate::paths;
 
 /// Each is a name, a description and a handler.
 const FUNCTIONS: [[&str; 3]; 2] = [
@@ -30,6 +31,12 @@ const AUTOMATIONS: [[&str; 3]; 3] = [
 const MODULE: &str = ".codex/functions.mjs";
 
 impl TestHost {
+    /// Puts Node 24 first on the PATH, for the built-in toybox's functions and automations.
+    pub fn add_node(&self) {
+        let node = paths::quote(paths::tool("nodejs/bin/node"));
+        self.script("bin/node", &format!(r#"exec {node} "$@""#));
+    }
+
     /// Adds functions and automations to `~/repo`, for every dialect.
     ///
     /// | name | as a function | as an automation |
