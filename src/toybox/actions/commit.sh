@@ -11,7 +11,8 @@ for folder; do
   [ -z "$changes" ] || set -- "$@" "$folder"
 done
 [ $# -gt 0 ] || exit 0
-git add --all -- "$@"
+# The timer may remove a claim of the last run while git reads the folder.
+git add --all -- "$@" || git add --all -- "$@"
 name=$(git config user.name) || name=codex-fleet
 email=$(git config user.email) || email=codex-fleet@users.noreply.invalid
 git -c core.hooksPath=/dev/null -c user.name="$name" -c user.email="$email" commit -m "$message" -- "$@"

@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
-use super::file::{TaskFile, TaskWork};
-use super::history::TaskState;
+use super::file::{TaskAction, TaskFile};
+use super::history::TaskStateFiles;
 use super::queue::TaskQueue;
 use super::triggers::TriggerMarks;
 use crate::protocol::deferred::{Intent, IntentStatus, QueueMode, format_time};
@@ -23,7 +23,7 @@ impl ToyboxServer {
         let file = or_report(TaskFile::read(root), &mut errors);
         let config_exists = errors.pop_if(|fault| fault.code == FaultCode::NotFound).is_none();
         errors.extend(file.faults());
-        let history = or_report(TaskState(root).history(), &mut errors);
+        let history = or_report(TaskStateFiles(root).history(), &mut errors);
         let marks = or_report(TriggerMarks::read(root), &mut errors);
         let queue = or_report(TaskQueue::of(root).all().await, &mut errors);
         errors.extend(queue.unreadable);
@@ -79,11 +79,11 @@ fn missing_parts(root: &WorkspaceRoot, file: &TaskFile) -> Vec<String> {
     let config = root.task_config();
     let tasks = file.tasks.iter().chain(file.rules.iter().map(|rule| &rule.repair));
     let parts = tasks.filter(|task| task.enabled).map(|task| match &task.work {
-        TaskWork::Command { .. } => (&task.id, None),
-        TaskWork::Automation { automation, .. } => {
+        TaskAction::Command { .. } => (&task.id, None),
+        TaskAction::Automation { automation, .. } => {
             (&task.id, find_automation(root.path(), automation).err())
         }
-        TaskWork::Skill { skill, .. } => (&task.id, find_skill(&config, skill).err()),
+        TaskAction::Skill { skill, .. } => (&task.id, find_skill(&config, skill).err()),
     });
     let rules = file.rules.iter().filter(|rule| rule.task != "*");
     let watched = rules.map(|rule| (&rule.repair.id, file.task(&rule.task).err()));

@@ -38,13 +38,13 @@ pub(super) struct WorkspaceTask {
     pub sandbox: Option<SandboxMode>,
     pub timeout_ms: Option<u64>,
     #[serde(flatten)]
-    pub work: TaskWork,
+    pub work: TaskAction,
 }
 
 #[derive(Clone, Deserialize, strum::AsRefStr)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
-pub(super) enum TaskWork {
+pub(super) enum TaskAction {
     Command {
         command: Vec<String>,
     },
@@ -106,7 +106,7 @@ impl TaskFile {
         let tasks = entries("tasks", table.tasks, &mut invalid, WorkspaceTask::check);
         let rules = entries("reactive", table.reactive, &mut invalid, |rule: &ReactiveRule| {
             match rule.repair.work {
-                TaskWork::Skill { .. } => rule.repair.check(),
+                TaskAction::Skill { .. } => rule.repair.check(),
                 _ => Err("its `kind` must be \"skill\""),
             }
         });
@@ -162,7 +162,7 @@ impl WorkspaceTask {
             || id.len() > ID_LIMIT
         {
             Err("an id is up to 200 letters, digits, `_`, `.` and `-`, the first a letter or digit")
-        } else if matches!(&self.work, TaskWork::Command { command } if command.is_empty()) {
+        } else if matches!(&self.work, TaskAction::Command { command } if command.is_empty()) {
             Err("its `command` is empty")
         } else {
             Ok(())

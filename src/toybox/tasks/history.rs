@@ -21,7 +21,7 @@ const STAMP_LENGTH: usize = "2027-01-01T00-00-00-000Z-".len();
 /// Failures in a row are counted up to this number, so that reading them takes bounded time.
 const STREAK_LIMIT: usize = 1000;
 
-pub(super) struct TaskState<'a>(pub &'a WorkspaceRoot);
+pub(super) struct TaskStateFiles<'a>(pub &'a WorkspaceRoot);
 
 #[derive(Default)]
 pub(super) struct RunHistory {
@@ -38,7 +38,7 @@ struct HealthSummary<'a> {
     failing_tasks: BTreeMap<&'a str, usize>,
 }
 
-impl TaskState<'_> {
+impl TaskStateFiles<'_> {
     /// Waits until no other process is changing the state. Drop the file to let them go on.
     pub fn lock(&self) -> Result<File, Fault> {
         let locked = self.open("state", IfMissing::Create).and_then(|folder| folder.lock("lock"));

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::file::{TaskWork, WorkspaceTask};
-use super::history::TaskState;
+use super::file::{TaskAction, WorkspaceTask};
+use super::history::TaskStateFiles;
 use super::queue::TaskTarget;
 use crate::protocol::deferred::{QueueMode, RunLimits, format_time};
 use crate::protocol::scripts::AutomationParams;
@@ -63,8 +63,8 @@ pub(super) async fn run_task(
     let given = target.settings.limits;
     let limits = RunLimits { timeout_ms: task.timeout_ms.unwrap_or(given.timeout_ms), ..given };
     let ending = match task.work.clone() {
-        TaskWork::Command { command } => run_command(root, config, &command, limits).await,
-        TaskWork::Automation { automation, mut event, prompt, cwd } => {
+        TaskAction::Command { command } => run_command(root, config, &command, limits).await,
+        TaskAction::Automation { automation, mut event, prompt, cwd } => {
             let TaskRun { id, started_at, .. } = &running.run;
             event
                 .insert("id".into(), format!("workspace:{workspace_name}:{}:{id}", task.id).into());
@@ -82,7 +82,7 @@ pub(super) async fn run_task(
             };
             automation_result(config, params).await
         }
-        TaskWork::Skill { skill, var } => {
+        TaskAction::Skill { skill, var } => {
             let turn =
                 ScriptTurn { name: task.id.clone(), options, limits, ..ScriptTurn::default() };
             running.run_skill(config, &skill, target.repairs.or(var), turn).await
@@ -194,7 +194,7 @@ impl<'a> RunningTask<'a> {
             self.run.error = Some(fault.message.clone());
             output["error"] = json!(fault.message);
         }
-        match TaskState(self.root).record(&mut self.run, &output) {
+        match TaskStateFiles(self.root).record(&mut self.run, &output) {
             Ok(()) => ending.replace_result(Some(self.run.clone())),
             Err(fault) => {
                 let message = format!("the task has {}, but {fault}", self.run.status);

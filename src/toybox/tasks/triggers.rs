@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::file::{ReactiveRule, TaskFile, TaskSchedule, WorkspaceTask};
-use super::history::{RunHistory, TaskState};
+use super::history::{RunHistory, TaskStateFiles};
 use super::queue::{ScheduleSource, TaskIntent, TaskQueue, TaskTarget, intent_id};
 use crate::protocol::Fault;
 use crate::protocol::tasks::{TaskRun, TaskSettings};
@@ -54,7 +54,7 @@ pub(super) struct LockedTriggers<'a> {
 
 impl TriggerMarks {
     pub fn read(root: &WorkspaceRoot) -> Result<Self, Fault> {
-        Ok(TaskState(root).read("state", FILE)?.unwrap_or_default())
+        Ok(TaskStateFiles(root).read("state", FILE)?.unwrap_or_default())
     }
 
     pub fn due_count(&self, file: &TaskFile, now: Timestamp) -> usize {
@@ -84,7 +84,7 @@ impl TriggerMarks {
 impl<'a> LockedTriggers<'a> {
     pub async fn open(root: &'a WorkspaceRoot) -> Result<Self, Fault> {
         let owned = root.clone();
-        let lock = on_disk(move || TaskState(&owned).lock()).await?;
+        let lock = on_disk(move || TaskStateFiles(&owned).lock()).await?;
         let stored = TriggerMarks::read(root)?;
         let queue = TaskQueue::of(root);
         Ok(Self { root, marks: stored.clone(), stored, queue, queued: Vec::new(), _lock: lock })
@@ -129,7 +129,7 @@ impl<'a> LockedTriggers<'a> {
         if rules.peek().is_none() {
             return Ok(());
         }
-        let history = TaskState(self.root).history()?;
+        let history = TaskStateFiles(self.root).history()?;
         for rule in rules {
             let id = &rule.repair.id;
             let mut mark = self.marks.rules.get(id).cloned().unwrap_or_default();
@@ -195,7 +195,7 @@ impl<'a> LockedTriggers<'a> {
     /// Writes only a change, so that an idle tick in Actions has nothing to commit.
     fn save(&mut self) -> Result<(), Fault> {
         if self.marks != self.stored {
-            TaskState(self.root).write("state", FILE, &self.marks)?;
+            TaskStateFiles(self.root).write("state", FILE, &self.marks)?;
             self.stored = self.marks.clone();
         }
         Ok(())

@@ -74,7 +74,7 @@ fn the_workflow_passes_actionlint_and_its_steps_keep_the_state() {
     host.write("repo/.codex/config.toml", fleet.model.codex_config("runner"));
     add_skill(host, "repo/.agents/skills", "tidy", "Sweep.");
     host.sh("git init -q --bare -b main origin; cd repo; git add .; git commit -qm Tasks
-        git remote add origin ~/origin; git push -q origin main; git clone -q ~/origin ~/job
+        git remote add origin ~/origin; git tag tasks; git push -q origin main tasks; git clone -q ~/origin ~/job
         git checkout -qb moved; touch moved; git add moved; git commit -qm Moved; rm ~/.gitconfig");
     host.write("job/.codex/memories/MEMORY.md", "Remember.");
     host.script("release/codex-fleet", &format!("exec '{}' \"$@\"", codex_fleet().display()));
@@ -85,7 +85,7 @@ fn the_workflow_passes_actionlint_and_its_steps_keep_the_state() {
     assert_eq!(run_job(host, &contexts), ["Run what is due"]);
     assert_eq!(fleet.model.prompts("runner").len(), 1);
     assert!(!host.home.join("job/.codex/auth.json").exists());
-    let pushed = host.sh("git -C origin diff --name-only main~2 main");
+    let pushed = host.sh("git -C origin diff --name-only tasks main");
     let kept =
         ["moved", ".codex/memories/MEMORY.md", ".codex/sessions/", ".codex/workspace/actions/"];
     assert!(

@@ -198,8 +198,10 @@ fn listed() -> Vec<(String, String)> {
 #[ignore = "needs real codex-toys 0.139 in CODEX_TOYS"]
 fn we_differ_from_codex_toys_only_as_the_manual_says() {
     let toys = Dialect::V139.real().expect("CODEX_TOYS names no codex-toys 0.139");
+    let with_toys = workspace();
+    with_toys.hosts[0].script("bin/codex-toys", &format!("exec '{}' \"$@\"", toys.display()));
     let theirs =
-        observe(&workspace(), toys, |run| serde_json::from_str(&run.stdout).unwrap_or_default());
+        observe(&with_toys, toys, |run| serde_json::from_str(&run.stdout).unwrap_or_default());
     let ours = observe(&workspace(), &testbed::codex_fleet(), crate::common::result);
 
     let listed = listed();
