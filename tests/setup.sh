@@ -108,7 +108,7 @@ demo)
 test)
     fleet script:bsdutils dash:dash fish:fish tcsh:tcsh ansible-inventory:ansible-core \
         busybox:busybox gawk:gawk mawk:mawk original-awk:original-awk zstd:zstd git-lfs:git-lfs \
-        bsdtar:libarchive-tools chromium:chromium chromedriver:chromium-driver
+        curl:curl bsdtar:libarchive-tools chromium:chromium chromedriver:chromium-driver
     codex OLD_CODEX
     conda_package openssh sshd '10.*'
     conda_package kubernetes-server kube-apiserver '1.34.*' 'kubernetes-client=1.34 etcd'

@@ -37,6 +37,10 @@ pub fn state_folder(home: &Path) -> PathBuf {
     xdg_folder("XDG_STATE_HOME", home, ".local/state")
 }
 
+pub fn cache_folder(home: &Path) -> PathBuf {
+    xdg_folder("XDG_CACHE_HOME", home, ".cache")
+}
+
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }

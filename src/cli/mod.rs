@@ -3,6 +3,7 @@
 //! arguments, whose doc comments are its help, and a `run` method taking a [`CommandContext`].
 
 mod arguments;
+mod attach;
 mod call;
 mod completions;
 mod context;
@@ -18,6 +19,7 @@ mod global;
 mod hosts;
 mod input;
 mod install;
+mod install_codex;
 mod job;
 mod login;
 mod manual;

@@ -23,6 +23,8 @@ pub struct TurnSpecArgs {
     options: TurnOptionArgs,
     #[command(flatten)]
     source: super::source::SourceArgs,
+    #[command(flatten)]
+    attach: super::attach::AttachArgs,
 
     /// Work in a git worktree of the task's own, leaving the checkout untouched
     #[arg(long, help_heading = CHANGES)]
@@ -74,6 +76,7 @@ impl TurnSpecArgs {
             .then_some(WorktreeSpec { when: WorktreeCondition::Always, base: self.base });
         Ok(self.unattended.add_to(TurnSpec {
             options: self.options.into(),
+            attachments: self.attach.read()?,
             thread: self.thread_id.into(),
             workspace: WorkspaceSpec { worktree, setup: self.setup, ..WorkspaceSpec::default() },
             checks: TurnChecks {

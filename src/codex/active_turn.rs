@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::approvals::CodexApproval;
-use super::calls::{InterruptTurn, SetGoalStatus, StartTurn, SteerTurn, TextInput, call};
+use super::calls::{InterruptTurn, PromptPart, SetGoalStatus, StartTurn, SteerTurn, call};
 use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
 use super::opening::{self, OpenThread};
 use super::tracker::{CodexEvent, LIST_LIMIT, TurnTracker, WorkState};
@@ -85,7 +85,7 @@ impl ActiveTurn {
     pub async fn send_prompt(&mut self, spec: &TurnSpec) -> Result<(), Fault> {
         let params = StartTurn {
             thread_id: self.tracker.activity.thread_id.clone(),
-            input: TextInput::of(&spec.prompt),
+            input: PromptPart::all(&spec.prompt, &spec.attachments),
             effort: spec.options.effort.clone(),
             output_schema: spec.checks.output_schema.clone(),
         };
@@ -167,7 +167,7 @@ impl ActiveTurn {
         let params = SteerTurn {
             thread_id: activity.thread_id.clone(),
             expected_turn_id: activity.running_main_turn().unwrap_or_default().to_owned(),
-            input: TextInput::of(text),
+            input: PromptPart::all(text, &[]),
         };
         self.listen_during(call(&self.session, params)).await?;
         self.tracker.messages.mark_questions_answered();

@@ -58,14 +58,14 @@ calls! {
     "thread/goal/set": SetGoalStatus { pub thread_id: String, pub status: GoalStatus } -> IgnoredAny;
     "turn/start": StartTurn {
         pub thread_id: String,
-        pub input: [TextInput; 1],
+        pub input: Vec<PromptPart>,
         pub effort: Option<String>,
         pub output_schema: Option<Value>,
     } -> TurnReply;
     "turn/steer": SteerTurn {
         pub thread_id: String,
         pub expected_turn_id: String,
-        pub input: [TextInput; 1],
+        pub input: Vec<PromptPart>,
     } -> IgnoredAny;
     "turn/interrupt": InterruptTurn { pub thread_id: String, pub turn_id: String } -> IgnoredAny;
     #[serde_with::skip_serializing_none]
@@ -108,15 +108,21 @@ pub(super) struct ThreadSettings {
 }
 
 #[derive(Serialize)]
-#[serde(tag = "type", rename = "text")]
-pub(super) struct TextInput {
-    text: String,
-    text_elements: [(); 0],
+#[serde(tag = "type", rename_all = "camelCase")]
+pub(super) enum PromptPart {
+    Text { text: String, text_elements: [(); 0] },
+    LocalImage { path: String },
 }
 
-impl TextInput {
-    pub fn of(text: &str) -> [Self; 1] {
-        [Self { text: text.to_owned(), text_elements: [] }]
+impl PromptPart {
+    /// The attachments must have their paths on Codex's host.
+    pub fn all(text: &str, attachments: &[crate::protocol::Attachment]) -> Vec<Self> {
+        let images = attachments.iter().filter(|attachment| attachment.is_image);
+        let images = images.map(|image| Self::LocalImage { path: image.path.clone() });
+        [Self::Text { text: text.to_owned(), text_elements: [] }]
+            .into_iter()
+            .chain(images)
+            .collect()
     }
 }
 

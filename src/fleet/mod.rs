@@ -1,6 +1,7 @@
 //! Runs work on many hosts at once. It receives hosts and the work for one host, applies limits and
 //! cancellation, sends one ordered stream of events, and returns a report with an entry for each.
 
+mod attachments;
 pub mod deferred;
 mod event;
 mod files;

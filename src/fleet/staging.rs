@@ -13,12 +13,13 @@ use crate::workspace::{CacheHolder, SourceDestination, SourceSender};
 /// Stages the turns of one command, which share whatever is prepared for them on this machine.
 pub struct Stager {
     sources: SourceSender,
+    attachments: super::attachments::AttachmentSender,
 }
 
 impl Stager {
     pub fn new<'a>(specs: impl IntoIterator<Item = &'a TurnSpec>) -> Self {
         let sources = specs.into_iter().filter_map(|spec| spec.workspace.source_to_check_out());
-        Self { sources: SourceSender::new(sources) }
+        Self { sources: SourceSender::new(sources), attachments: Default::default() }
     }
 
     /// It is safe to repeat, and a failure leaves the turn unsent. The host keeps the code for `holder`.
@@ -56,6 +57,6 @@ impl Stager {
                 context.warn(Fault::new(FaultCode::GitFailed, warning)).await;
             }
         }
-        Ok(())
+        self.attachments.send(context, &spec.attachments, holder).await
     }
 }

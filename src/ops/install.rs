@@ -4,27 +4,36 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use bytes::Bytes;
 use serde::Serialize;
-use sha2::Digest;
 
+use super::codex_package::CodexPackages;
 use super::facts::{self, FactScope};
+use super::install_codex::{self, InstalledCodex};
+use super::service::{ServiceKind, add_service, remove_service};
+use super::transfer::{CheckedUpload, LocalFiles, Upload, UploadTarget, sha256_of};
 use crate::protocol::{
-    Fault, FaultCode, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice, ToyboxKind,
-    hint,
+    CODEX_PATH, Fault, FaultCode, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice,
+    ToyboxKind, hint,
 };
-use crate::session::{HostConnection, LaunchFolder, ShellScript, minify_shell};
+use crate::session::{HostConnection, LaunchFolder, ShellScript, TransferMeter, minify_shell};
 use crate::text::{pluralize, quote_all};
 
-/// The exit statuses of `install.sh` that have a meaning.
-const DOES_NOT_RUN: i32 = 3;
+/// The exit status of `op_check` for a build of another protocol.
 const OTHER_PROTOCOL: i32 = 4;
 
 const MAX_BINARY_BYTES: u64 = 256 << 20;
 
+/// What `install` puts on every host.
+pub struct InstallParts {
+    /// The candidates for the toybox, in order of preference.
+    pub builds: Vec<ProgramBuild>,
+    pub codex: Option<CodexPackages>,
+    pub has_service: bool,
+}
+
 pub struct ProgramBuild {
     path: PathBuf,
-    bytes: Bytes,
+    files: LocalFiles,
     sha256: String,
     /// The target triple, or `None` if the file's header is not one that we know.
     platform: Option<&'static str>,
@@ -36,6 +45,18 @@ pub struct InstallResult {
     pub action: InstallAction,
     pub path: String,
     pub sha256: Option<String>,
+    pub codex: Option<InstalledCodex>,
+    pub service: Option<ServiceKind>,
+    /// The folder of the Codex that `uninstall` has removed.
+    #[serde(rename = "removedCodex")]
+    pub removed_codex: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum UninstallScope {
+    All,
+    Codex,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,6 +67,8 @@ pub enum InstallAction {
     Current,
     Removed,
     Absent,
+    /// `uninstall --codex` leaves the toybox as it is.
+    Kept,
 }
 
 impl ProgramBuild {
@@ -75,16 +98,25 @@ impl ProgramBuild {
     }
 
     fn read(path: &Path) -> Result<Self, Fault> {
-        let mut bytes = Vec::new();
-        let read = File::open(path)
-            .and_then(|file| file.take(MAX_BINARY_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(|error| Fault::storage(path, error))? as u64 > MAX_BINARY_BYTES {
+        let files = LocalFiles::program(path, install_location().1)?;
+        if files.bytes() > MAX_BINARY_BYTES {
             return Err(Fault::storage(path, format!("it is over {} MiB", MAX_BINARY_BYTES >> 20)));
+        } else if !path.is_file() {
+            return Err(Fault::storage(path, "it is not a regular file"));
         }
-        let sha256 = data_encoding::HEXLOWER.encode(&sha2::Sha256::digest(&bytes));
-        let platform = platform_of_header(&bytes);
-        Ok(Self { path: path.to_owned(), bytes: bytes.into(), sha256, platform })
+        let mut header = Vec::new();
+        let sha256 = File::open(path).and_then(|file| {
+            (&file).take(20).read_to_end(&mut header)?;
+            sha256_of(header.chain(file))
+        });
+        let sha256 = sha256.map_err(|error| Fault::storage(path, error))?;
+        Ok(Self { path: path.to_owned(), files, sha256, platform: platform_of_header(&header) })
     }
+}
+
+/// The program's folder below the home, and its name.
+fn install_location() -> (&'static str, &'static str) {
+    INSTALL_PATH.rsplit_once('/').expect("the path has a folder")
 }
 
 fn platform_of_header(bytes: &[u8]) -> Option<&'static str> {
@@ -107,20 +139,52 @@ fn platform_of_uname(uname: &str) -> Option<&'static str> {
     }
 }
 
+/// Installs the toybox, and then the other parts that are asked for.
 pub async fn install(
     connection: &HostConnection,
-    candidates: &[ProgramBuild],
+    parts: &InstallParts,
+    meter: &TransferMeter,
 ) -> Result<Outcome<InstallResult>, Fault> {
     let output = connection.run(script(&["op_inspect"])).await?;
     let output = output.checked(FaultCode::CommandFailed, "cannot inspect the host")?;
     let text = output.text();
     let uname = text.lines().next().unwrap_or_default();
     let installed_sha256 = text.lines().nth(1);
+    let mut result =
+        install_toybox(connection, &parts.builds, uname, installed_sha256, meter).await?;
+    let add_other_parts = async {
+        if let Some(packages) = &parts.codex {
+            let message = format!("Codex has no release for {uname}");
+            let platform =
+                platform_of_uname(uname).ok_or(Fault::new(FaultCode::Unsupported, message))?;
+            // Codex's builds for Linux are static.
+            let target = platform.replace("-gnu", "-musl");
+            result.codex =
+                Some(install_codex::install(connection, packages, &target, meter).await?);
+        }
+        if parts.has_service {
+            result.service = Some(add_service(connection).await?);
+        }
+        Ok(())
+    };
+    Ok(match add_other_parts.await {
+        Ok(()) => Outcome::ok(result),
+        Err(fault) => Outcome::failed(fault, result),
+    })
+}
+
+async fn install_toybox(
+    connection: &HostConnection,
+    candidates: &[ProgramBuild],
+    uname: &str,
+    installed_sha256: Option<&str>,
+    meter: &TransferMeter,
+) -> Result<InstallResult, Fault> {
     let platform = platform_of_uname(uname);
     let may_run = |build: &&ProgramBuild| build.platform.is_none() || build.platform == platform;
     let matching = candidates.iter().filter(may_run);
     if let Some(current) = matching.clone().find(|build| Some(&*build.sha256) == installed_sha256) {
-        return Ok(outcome(InstallAction::Current, Some(current)));
+        return Ok(result(InstallAction::Current, Some(current)));
     }
     if installed_sha256.is_none() {
         refuse_to_hide_toys_queue(connection).await?;
@@ -137,41 +201,55 @@ pub async fn install(
     let message = format!("no build of codex-fleet for {uname} was found");
     let mut fault = Fault::new(FaultCode::Unsupported, message).hint(hint.as_str());
     for build in matching {
-        let upload = script(&["op_install", &build.sha256, &PROTOCOL.to_string()]);
-        let output = connection.run(upload.input(build.bytes.clone())).await?;
+        meter.reset();
+        let target = UploadTarget::Inside(format!("~/{}", install_location().0));
+        let upload = Upload { files: &build.files, target, compresses: true, meter };
+        let check = shell_text(&["op_check", &build.sha256, &PROTOCOL.to_string()]);
+        let CheckedUpload::Refused(output) = upload.send_checked(connection, &check).await? else {
+            let action =
+                installed_sha256.map_or(InstallAction::Installed, |_| InstallAction::Updated);
+            return Ok(result(action, Some(build)));
+        };
         let path = build.path.display();
-        tracing::debug!(%path, uname, status = output.code, "tried to install a build");
-        fault = match output.code {
-            DOES_NOT_RUN => {
-                let message = format!("{path} does not run on {uname}");
-                let fault = output.checked(FaultCode::StartFailed, &message).err();
-                fault.expect("its status is not 0").hint(hint.as_str())
-            }
-            OTHER_PROTOCOL => {
-                let about = output.text();
-                let (protocol, version) = about.trim().split_once(' ').unwrap_or(("?", "?"));
-                Fault::protocol_mismatch(&format!("{path} is"), version, protocol)
-                    .hint("use a build of this same release")
-            }
-            _ => {
-                output.checked(FaultCode::Storage, &format!("cannot write ~/{INSTALL_PATH}"))?;
-                let action =
-                    installed_sha256.map_or(InstallAction::Installed, |_| InstallAction::Updated);
-                return Ok(outcome(action, Some(build)));
-            }
+        tracing::debug!(%path, uname, status = output.code, "the host refused a build");
+        fault = if output.code == OTHER_PROTOCOL {
+            let about = output.text();
+            let (protocol, version) = about.trim().split_once(' ').unwrap_or(("?", "?"));
+            Fault::protocol_mismatch(&format!("{path} is"), version, protocol)
+                .hint("use a build of this same release")
+        } else {
+            let message = format!("{path} does not run on {uname}");
+            let fault = output.checked(FaultCode::StartFailed, &message).err();
+            fault.expect("its status is not 0").hint(hint.as_str())
         };
     }
     Err(fault)
 }
 
 /// Keeps the records of finished turns, so that they can be read after a later `install`.
-pub async fn uninstall(connection: &HostConnection) -> Result<Outcome<InstallResult>, Fault> {
-    let output = connection.run(script(&["op_remove"])).await?;
+pub async fn uninstall(
+    connection: &HostConnection,
+    scope: UninstallScope,
+) -> Result<Outcome<InstallResult>, Fault> {
+    let output = connection.run(script(&["op_remove", &scope.to_string()])).await?;
     let output = output.checked(FaultCode::CommandFailed, "cannot uninstall")?;
-    let counts: Vec<usize> = output.text().split_whitespace().flat_map(str::parse).collect();
+    let text = output.text();
+    let counts: Vec<usize> = text.split_whitespace().flat_map(str::parse).collect();
     let (users, list_command) = match counts[..] {
-        [] => return Ok(outcome(InstallAction::Absent, None)),
-        [0] | [0, 0] => return Ok(outcome(InstallAction::Removed, None)),
+        [] | [0] | [0, 0] => {
+            if scope == UninstallScope::All {
+                remove_service(connection).await?;
+            }
+            let was_removed = |part| text.lines().any(|line| line == part);
+            let action = match scope {
+                UninstallScope::Codex => InstallAction::Kept,
+                UninstallScope::All if was_removed("toybox") => InstallAction::Removed,
+                UninstallScope::All => InstallAction::Absent,
+            };
+            let removed_codex = was_removed("codex").then(|| format!("~/{CODEX_PATH}"));
+            return Ok(Outcome::ok(InstallResult { removed_codex, ..result(action, None) }));
+        }
+        [0, 0, schedules, ..] => (pluralize(schedules, "schedule"), SuggestedCommand::ScheduleList),
         [0, waiting, ..] => (pluralize(waiting, "pending intent"), SuggestedCommand::DeferredList),
         [live, ..] => (pluralize(live, "live turn"), SuggestedCommand::JobList),
     };
@@ -202,13 +280,17 @@ async fn refuse_to_hide_toys_queue(connection: &HostConnection) -> Result<(), Fa
     }
 }
 
-fn script(call: &[&str]) -> ShellScript {
-    let functions = minify_shell(include_str!("install.sh"));
-    let text = format!("program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}", quote_all(call));
-    ShellScript::raw_shell(text).in_folder(LaunchFolder::Any)
+fn shell_text(call: &[&str]) -> String {
+    let functions = install_codex::functions() + &minify_shell(include_str!("install.sh"));
+    format!("program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}", quote_all(call))
 }
 
-fn outcome(action: InstallAction, build: Option<&ProgramBuild>) -> Outcome<InstallResult> {
+fn script(call: &[&str]) -> ShellScript {
+    ShellScript::raw_shell(shell_text(call)).in_folder(LaunchFolder::Any)
+}
+
+fn result(action: InstallAction, build: Option<&ProgramBuild>) -> InstallResult {
     let sha256 = build.map(|build| build.sha256.clone());
-    Outcome::ok(InstallResult { action, path: format!("~/{INSTALL_PATH}"), sha256 })
+    let path = format!("~/{INSTALL_PATH}");
+    InstallResult { action, path, sha256, codex: None, service: None, removed_codex: None }
 }

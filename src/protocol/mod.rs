@@ -1,6 +1,7 @@
 //! Wire types for both sides of a session, and for `--json`. No I/O.
 
 mod approval;
+mod attachment;
 mod changes;
 pub mod deferred;
 pub mod delegation;
@@ -26,6 +27,7 @@ mod turn;
 pub(crate) use self::hint::hint;
 pub use self::hint::{Hint, HintContext, SuggestedCommand};
 pub use approval::{Approval, ApprovalAnswer, ApprovalHandling, ApprovalKind};
+pub use attachment::{ATTACHMENTS_FOLDER, Attachment};
 pub use changes::{FileChange, LeftOutPaths, TaskChanges};
 pub use fault::{Fault, FaultCode};
 pub use ids::{CheckoutId, JobId, RecordId, RequestId};
@@ -47,6 +49,9 @@ pub const PROTOCOL: u32 = 1;
 
 /// Where `install` puts this program, under the home of the account on a host.
 pub const INSTALL_PATH: &str = ".local/share/codex-fleet/bin/codex-fleet";
+
+/// Where `install --codex` puts the versions of Codex. The link `current` there names the one in use.
+pub const CODEX_PATH: &str = ".local/share/codex-fleet/codex";
 
 /// Where a host keeps runners, snapshots and worktrees, under the home of the account.
 pub const STATE_PATH: &str = ".local/state/codex-fleet";

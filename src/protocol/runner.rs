@@ -20,6 +20,8 @@ pub enum ToyboxFeature {
     DeferredJobs,
     /// It makes a task's worktree from a cache of code that was sent or fetched.
     CodeSources,
+    /// It gives the agent the files that were attached to a prompt.
+    Attachments,
     /// It repairs, waits for limits, keeps a budget of tokens and sends notices.
     Unattended,
 }
@@ -32,6 +34,7 @@ impl ToyboxFeature {
             (checks.verify.is_some(), Self::ConfinedVerify, "--verify"),
             (limits.confined && spec.is_reply(), Self::ConfinedReply, "a reply to a confined task"),
             (spec.workspace.source.is_some(), Self::CodeSources, "--from or --repo"),
+            (!spec.attachments.is_empty(), Self::Attachments, "--attach"),
             (checks.repair_rounds > 0, Self::Unattended, "--repair"),
             (checks.verify_network, Self::Unattended, "--verify-network"),
             (limits.on_limit == super::LimitAction::Wait, Self::Unattended, "--on-limit wait"),

@@ -23,6 +23,7 @@ pub struct TurnSpec {
     pub workspace: WorkspaceSpec,
     pub thread: ThreadSpec,
     pub prompt: Arc<str>,
+    pub attachments: Vec<super::Attachment>,
     pub options: TurnOptions,
     pub checks: TurnChecks,
     pub limits: TurnLimits,
@@ -222,6 +223,8 @@ struct StoredSpec {
     max_tokens: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     notify: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    attachments: Vec<super::Attachment>,
 }
 
 impl From<StoredSpec> for TurnSpec {
@@ -242,6 +245,7 @@ impl From<StoredSpec> for TurnSpec {
             },
             thread,
             prompt: stored.prompt,
+            attachments: stored.attachments,
             options: stored.options,
             checks: TurnChecks {
                 verify: stored.verify,
@@ -266,7 +270,17 @@ impl From<StoredSpec> for TurnSpec {
 impl From<TurnSpec> for StoredSpec {
     /// Every field is named, so that a new one cannot be left out of storage by mistake.
     fn from(spec: TurnSpec) -> Self {
-        let TurnSpec { id, workspace, thread, prompt, options, checks, limits, notify } = spec;
+        let TurnSpec {
+            id,
+            workspace,
+            thread,
+            prompt,
+            attachments,
+            options,
+            checks,
+            limits,
+            notify,
+        } = spec;
         let WorkspaceSpec { checkout_id, source, cwd, worktree, setup } = workspace;
         let TurnChecks { verify, verify_network, repair_rounds, require_changes, output_schema } =
             checks;
@@ -307,6 +321,7 @@ impl From<TurnSpec> for StoredSpec {
             on_limit,
             max_tokens,
             notify,
+            attachments,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use crate::protocol::{INSTALL_PATH, LaunchSettings, STATE_PATH, ToyboxChoice};
+use crate::protocol::{CODEX_PATH, INSTALL_PATH, LaunchSettings, STATE_PATH, ToyboxChoice};
 use crate::text::{quote, quote_all, quote_path};
 
 /// Every process of a turn has the turn's id in this variable, so that it can be found later.
@@ -158,7 +158,9 @@ impl LaunchPlan<'_> {
         let exports: String = self.launch.env.iter().map(export).collect();
         let prepend: String =
             self.launch.path_prepend.iter().map(|path| quote_path(path) + ":").collect();
-        format!("{exports}export PATH={prepend}\"$PATH\"\n")
+        format!(
+            "{exports}export PATH={prepend}\"$PATH\"\ncf_prefer_codex \"$HOME/{CODEX_PATH}/current/bin\"\n"
+        )
     }
 }
 

@@ -71,6 +71,10 @@ cf_environment() {
   done
 }
 
+# Puts the folder $1 first on PATH if `install --codex` has put a Codex there. Links are resolved, so
+# that a turn keeps its version through an upgrade.
+cf_prefer_codex() { [ ! -x "$1/codex" ] || PATH=$(cd -P "$1" && pwd):$PATH; }
+
 # Enters the folder $2, or fails with the reason $1.
 cf_enter() {
   case $2 in

@@ -18,6 +18,11 @@ impl TransferMeter {
         });
     }
 
+    /// Starts the count of another transfer.
+    pub fn reset(&self) {
+        self.0.send_if_modified(|progress| std::mem::take(progress) != TransferProgress::default());
+    }
+
     pub fn advance(&self, bytes: u64) {
         self.0.send_modify(|progress| progress.bytes += bytes);
     }

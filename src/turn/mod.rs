@@ -10,6 +10,7 @@
 //! This file has the state that the steps share, and the steps before a prompt. `rounds` has the loop.
 
 mod attached;
+mod attachments;
 mod backoff;
 mod checks;
 mod collect;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::workspace_steps::CheckoutAccess;
-use super::{PipelineStep, TurnPipeline, checks, delegated};
+use super::{PipelineStep, TurnPipeline, attachments, checks, delegated};
 use crate::clock::{self, timeout};
 use crate::codex::{OpenThread, turn_files};
 use crate::protocol::{
@@ -69,9 +69,10 @@ impl TurnPipeline<'_> {
 
     /// Sends the next prompt, and follows the round until the agent, its sub-agents and its goal stop.
     async fn prompt(&mut self) -> Result<(), Fault> {
-        let spec = self.spec;
-        // The record must have the thread's id first, since a lost turn is found by that id.
+        let mut spec = std::borrow::Cow::Borrowed(self.spec);
         if self.follow_up.is_none() {
+            spec = Box::pin(attachments::add_to_prompt(&self.connection, self.spec)).await?;
+            // The record must have the thread's id first, since a lost turn is found by that id.
             self.write_status()?;
             self.writer.mark_prompt_sent()?;
         }
@@ -83,8 +84,8 @@ impl TurnPipeline<'_> {
         let is_delegated = spec.thread.delegate().is_some();
         match follow_up {
             Some(follow_up) => self.send_follow_up(follow_up).await?,
-            None if is_delegated => delegated::send(self.codex(), spec).await?,
-            None => self.codex().send_prompt(spec).await?,
+            None if is_delegated => delegated::send(self.codex(), &spec).await?,
+            None => self.codex().send_prompt(&spec).await?,
         }
         self.follow_agent().await?;
         if is_delegated {

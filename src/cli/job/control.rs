@@ -17,6 +17,8 @@ pub struct JobReplyArgs {
     choice: JobSelectionArgs,
     #[command(flatten)]
     prompt: PromptArgs,
+    #[command(flatten)]
+    attach: crate::cli::attach::AttachArgs,
     /// Stay for the results
     #[arg(long)]
     wait: bool,
@@ -59,10 +61,11 @@ impl JobReplyArgs {
         let prompt = self.prompt.read(context)?;
         let until = until(context, self.wait)?;
         let description = format!("reply: {}", one_line(&prompt, 400));
+        let message = crate::fleet::job::ReplyMessage { prompt, attachments: self.attach.read()? };
         let show = turn_text::started(context, until, false);
         let reply = async |jobs: JobManager, selection| {
             let prepared =
-                jobs.reply(selection, prompt, self.request_id, self.max_tokens, until).await?;
+                jobs.reply(selection, message, self.request_id, self.max_tokens, until).await?;
             Ok(jobs.run_reply(prepared).await)
         };
         self.choice.act(context, &description, show, reply).await

@@ -18,6 +18,7 @@ mod prompt;
 mod prune;
 mod publish;
 mod reply;
+mod reply_message;
 mod repositories;
 mod retry;
 mod review;
@@ -49,6 +50,7 @@ pub use self::publish::{
     PushPlan, PushTarget,
 };
 pub use self::reply::PreparedReply;
+pub use self::reply_message::ReplyMessage;
 pub use self::repositories::parse_repositories;
 pub use self::retry::RetryMode;
 pub use self::review::{DISPLAY_LIMIT, DiffResult, PatchDetail};

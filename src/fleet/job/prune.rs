@@ -74,7 +74,8 @@ impl JobManager {
                 positions.contains(&turn.position) && by_name.contains_key(&turn.plan.host)
             };
             removable.extend(history.iter().all(is_chosen).then(|| selection.job.id.clone()));
-            if history.iter().any(|turn| turn.plan.spec.workspace.source.is_some()) {
+            let mut specs = history.iter().map(|turn| &turn.plan.spec);
+            if specs.any(|spec| spec.workspace.source.is_some() || !spec.attachments.is_empty()) {
                 // A host can have the code of a task that has moved on.
                 cache_hosts
                     .extend(selection.hosts.iter().map(|host| (host_key(host), host.clone())));
@@ -142,7 +143,10 @@ impl JobManager {
         let released: Arc<[_]> = pruned_jobs.into_iter().map(CacheHolder::Job).collect();
         let prune = |context: WorkContext| {
             let released = released.clone();
-            async move { workspace::prune_caches(&context.connection, &released).await }
+            async move {
+                let attachments = crate::ops::attachments::release(&context.connection, &released);
+                attachments.await.and(workspace::prune_caches(&context.connection, &released).await)
+            }
         };
         let (report, _) = self.fleet.without_reporting().gather(hosts, CALL_TIMEOUT, prune).await;
         let local = HostConnection::on_this_machine(LaunchSettings::default());

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::task::{ActiveTask, deliver_answer, needs_runner, refresh_status, start_or_follow};
-use super::{FollowUntil, JobManager, JobSelection, RetryMode, check_prompt, new_request_id};
+use super::{
+    FollowUntil, JobManager, JobSelection, ReplyMessage, RetryMode, check_prompt, new_request_id,
+};
 use crate::fleet::FleetReport;
 use crate::fleet::run::FinishedWork;
 use crate::inventory::Host;
@@ -14,7 +16,7 @@ use crate::protocol::delegation::{DelegatedTurn, DelegationStep};
 use crate::protocol::{
     ApprovalAnswer, ApprovalHandling, ApprovalKind, Fault, FaultCode, JobId, Outcome, RecordId,
     RequestId, Status, ThreadSpec, ToyboxChoice, ToyboxKind, TurnChecks, TurnLimits, TurnResult,
-    TurnSpec, WorkspaceSpec, digest, hint,
+    TurnSpec, WorkspaceSpec, hint,
 };
 
 /// A reply whose turns are journaled for the tasks that have ended. [`JobManager::run_reply`] sends it.
@@ -24,7 +26,7 @@ pub struct PreparedReply {
 }
 
 struct ReplySpec {
-    prompt: Arc<str>,
+    message: ReplyMessage,
     request_id: RequestId,
     owner: String,
     timeout_ms: Option<u64>,
@@ -39,17 +41,18 @@ impl JobManager {
     pub async fn reply(
         &self,
         mut selection: JobSelection,
-        prompt: Arc<str>,
+        message: impl Into<ReplyMessage>,
         request_id: Option<RequestId>,
         max_tokens: Option<u64>,
         until: FollowUntil,
     ) -> Result<PreparedReply, Fault> {
-        check_prompt(&prompt)?;
+        let message = message.into();
+        check_prompt(&message.prompt)?;
         self.narrow_to_winners(&mut selection).await?;
         let request_id = request_id.unwrap_or_else(new_request_id);
         let earlier = self.journal.replies(&selection.job.id, &request_id).await?;
         if request_id == selection.job.request_id
-            || earlier.values().any(|record| record.fingerprint != digest(&[&prompt]))
+            || earlier.values().any(|record| record.fingerprint != message.fingerprint())
         {
             return Err(Fault::request_conflict());
         }
@@ -62,7 +65,7 @@ impl JobManager {
 
         let owner = selection.owner.as_ref().expect("replan sets the owner").name();
         let timeout_ms = self.reply_timeout_ms(&selection.job.id, until).await?;
-        let spec = ReplySpec { prompt, request_id, owner, timeout_ms, max_tokens, until, earlier };
+        let spec = ReplySpec { message, request_id, owner, timeout_ms, max_tokens, until, earlier };
         let hosts: HashMap<_, _> = selection.hosts.iter().map(|host| (&host.name, host)).collect();
         let mut pairs = Vec::new();
         for turn in &selection.turns {
@@ -119,10 +122,14 @@ impl ReplySpec {
             (Some((ApprovalKind::Question, question)), _)
                 if answered_before.is_none_or(|before| *before == question) =>
             {
+                if !self.message.attachments.is_empty() {
+                    let message = "the turn waits for an answer, which cannot have attachments";
+                    return Err(Fault::new(FaultCode::BadRequest, message));
+                }
                 let number = question.1;
                 let record = self.record(Some(question));
                 journal.add_reply(job, &self.request_id, task.turn.position, &record).await?;
-                let answer = ApprovalAnswer::Text(self.prompt.to_string());
+                let answer = ApprovalAnswer::Text(self.message.prompt.to_string());
                 let delivered = deliver_answer(task, number, answer).await;
                 let is_running = delivered.outcome.status == Status::Running;
                 if self.until == FollowUntil::FirstStatus || !is_running {
@@ -210,6 +217,7 @@ impl ReplySpec {
             },
             thread,
             prompt: self.prompt_after(asked, &result),
+            attachments: self.message.attachments.clone(),
             options,
             checks,
             limits,
@@ -231,13 +239,13 @@ impl ReplySpec {
     fn prompt_after(&self, asked: &TurnSpec, result: &TurnResult) -> Arc<str> {
         let check = result.verify.as_ref().zip(asked.checks.verify.as_ref());
         let failure = check.and_then(|(verified, command)| verified.failure_report(command));
-        let whole = failure.map(|failure| format!("{}\n\n{failure}", self.prompt));
+        let whole = failure.map(|failure| format!("{}\n\n{failure}", self.message.prompt));
         whole
             .filter(|whole| check_prompt(whole).is_ok())
-            .map_or_else(|| self.prompt.clone(), Arc::from)
+            .map_or_else(|| self.message.prompt.clone(), Arc::from)
     }
 
     fn record(&self, answered: Option<(RecordId, u64)>) -> ReplyRecord {
-        ReplyRecord { fingerprint: digest(&[&self.prompt]), answered }
+        ReplyRecord { fingerprint: self.message.fingerprint(), answered }
     }
 }

@@ -61,7 +61,7 @@ impl RunDraft {
 
     /// Whether anything must be sent to a host before it can keep the run.
     pub fn has_inputs(&self) -> bool {
-        self.spec.workspace.source.is_some()
+        self.spec.workspace.source.is_some() || !self.spec.attachments.is_empty()
     }
 
     /// Makes the turn of a `--repo` start from what the repository has when the turn is due.

@@ -70,6 +70,14 @@ impl LocalFiles {
         Ok(())
     }
 
+    /// The one file `source`, to be copied as the program `name` whatever its own mode is.
+    pub fn program(source: &Path, name: &str) -> Result<Self, Fault> {
+        let metadata = fs::metadata(source).map_err(|error| Fault::storage(source, error))?;
+        let mut file = LocalFile::new(source.to_owned(), &metadata);
+        file.info.mode = 0o755;
+        Ok(Self { entries: [(name.into(), Arc::new(file))].into() })
+    }
+
     /// The size of all files together.
     pub fn bytes(&self) -> u64 {
         self.entries.values().map(|file| file.info.size).sum()

@@ -15,6 +15,9 @@ use super::shell::{
 use crate::protocol::Fault;
 use crate::session::{HostConnection, ScriptOutput, TransferMeter};
 
+/// The exit status of an upload that could not rename its files into place.
+const NOT_MOVED: i32 = 10;
+
 pub struct Upload<'a> {
     pub files: &'a LocalFiles,
     pub target: UploadTarget,
@@ -53,7 +56,7 @@ impl UploadTarget {
 }
 
 impl Upload<'_> {
-    pub async fn send(self, connection: &HostConnection) -> Result<TransferSummary, Fault> {
+    pub async fn send(&self, connection: &HostConnection) -> Result<TransferSummary, Fault> {
         match self.send_checked(connection, ":").await? {
             CheckedUpload::Placed(summary) => Ok(summary),
             CheckedUpload::Refused(output) => Err(checked(*output).err().expect("it has failed")),
@@ -63,10 +66,26 @@ impl Upload<'_> {
     /// Runs the shell text `check` once the files that differ have come, and before they are put in
     /// place. It finds them in the folder `$new`, and refuses them by exiting with a status from 3 to 9.
     pub async fn send_checked(
-        self,
+        &self,
         connection: &HostConnection,
         check: &str,
     ) -> Result<CheckedUpload, Fault> {
+        let (mut summary, mut output) = self.try_to_send(connection, check).await?;
+        if output.code == NOT_MOVED {
+            // A host that shares this disk may have just made a folder that was to be new.
+            (summary, output) = self.try_to_send(connection, check).await?;
+        }
+        match output.code {
+            3..=9 => Ok(CheckedUpload::Refused(output.into())),
+            _ => checked(output).map(|_| CheckedUpload::Placed(summary)),
+        }
+    }
+
+    async fn try_to_send(
+        &self,
+        connection: &HostConnection,
+        check: &str,
+    ) -> Result<(TransferSummary, ScriptOutput), Fault> {
         let (UploadTarget::Inside(path) | UploadTarget::As(path)) = &self.target;
         let mut shell = TransferShell::start(connection, launch_folder(path));
         let mut step = ShellText::default();
@@ -116,10 +135,7 @@ impl Upload<'_> {
             let input = shell.take_input();
             tokio::task::spawn_blocking(move || archive.send(&input));
         }
-        match shell.finish().await? {
-            output if (3..=9).contains(&output.code) => Ok(CheckedUpload::Refused(output.into())),
-            output => checked(output).map(|_| CheckedUpload::Placed(summary)),
-        }
+        Ok((summary, shell.finish().await?))
     }
 }
 
@@ -161,7 +177,7 @@ fn placing_steps(plan: &TransferPlan, check: &str) -> ShellText {
     steps.batched("require_writable", &path_words(plan.moves.keys()), b"");
     for (folder, paths) in &plan.moves {
         let staged = paths.iter().map(|path| [&b"\"$new\"/"[..], &path_word(path)].concat());
-        let into_folder = [&path_word(folder)[..], OR_EXIT].join(&b' ');
+        let into_folder = [path_word(folder), format!("|| exit {NOT_MOVED}").into()].join(&b' ');
         steps.batched("mv -f", &staged.collect::<Vec<_>>(), &into_folder);
     }
     for (mode, paths) in &plan.modes {

@@ -1,6 +1,6 @@
 //! What keeps objects in a cache. A cache that nothing holds is removed by `job prune`.
 
-use crate::protocol::{JobId, STATE_PATH, digest};
+use crate::protocol::{ATTACHMENTS_FOLDER, JobId, STATE_PATH, digest};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum CacheHolder {
@@ -12,17 +12,18 @@ pub enum CacheHolder {
 
 impl CacheHolder {
     /// The name of the hold's file in a cache's `holds` folder.
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         match self {
             Self::Job(job) => format!("job-{}", digest(&[job])),
             Self::Stored(name) => format!("stored-{}", digest(&[name])),
         }
     }
 
-    /// Ends the hold on every cache of the account whose home is `home`, on this machine.
+    /// Ends the hold on every cache and attachment of the account whose home is `home`, on this machine.
     pub fn release(&self, home: &std::path::Path) {
-        let caches = std::fs::read_dir(home.join(STATE_PATH).join("repos"));
-        for cache in caches.into_iter().flatten().flatten() {
+        let folders = ["repos", ATTACHMENTS_FOLDER].map(|name| home.join(STATE_PATH).join(name));
+        let caches = folders.iter().flat_map(std::fs::read_dir);
+        for cache in caches.flatten().flatten() {
             // A hold that stays only keeps its cache for longer.
             let _ = std::fs::remove_file(cache.path().join("holds").join(self.name()));
         }

@@ -1,5 +1,7 @@
-//! `put`, `get`, `job get` and `--attach`.
+//! `put`, `get`, `job get`, `--attach` and `install --codex`.
 
+mod attach;
+mod codex;
 mod copies;
 mod faults;
 

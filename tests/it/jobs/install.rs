@@ -39,7 +39,7 @@ fn a_build_that_is_broken_or_incompatible_replaces_nothing() {
         let build = fleet.controller.script("build", script);
         fleet.run(["install", "--binary", build.to_str().unwrap()]).exits(1).warns(words);
     }
-    fleet.hosts[0].script("bin/cat", "/bin/cat | head -c 5");
+    fleet.hosts[0].script("bin/tar", "/bin/tar \"$@\" && echo >>new/codex-fleet");
     fleet.run(["install", "--binary", "build"]).exits(1).warns("SHA-256");
     fleet.run(["install", "--binary", "missing"]).exits(2);
     assert_eq!(inode(), before);

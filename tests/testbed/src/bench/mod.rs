@@ -16,6 +16,7 @@
 //! process, which favours the peers, since they have an `ssh` for each host too. A megabyte is 10⁶
 //! bytes. Each benchmark's function describes its work.
 
+mod files;
 mod light;
 mod measure;
 mod peers;
@@ -50,6 +51,8 @@ enum BenchmarkName {
     Preflight,
     /// `true` on 200 hosts, beside pdsh, ClusterShell, pssh and Ansible
     Exec,
+    /// 200 MB to 8 hosts that are 80 ms away, beside scp
+    Put,
     /// 100 and 1,000 live sessions
     Sessions,
     /// Memory under a host that floods, and a slow stdout
@@ -78,6 +81,7 @@ impl BenchArgs {
                 BenchmarkName::Turn => peers::turn,
                 BenchmarkName::Preflight => peers::preflight,
                 BenchmarkName::Exec => peers::exec,
+                BenchmarkName::Put => files::put,
                 BenchmarkName::Sessions => scale::sessions,
                 BenchmarkName::Flood => scale::flood,
                 BenchmarkName::Once => work::once,

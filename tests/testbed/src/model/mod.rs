@@ -37,6 +37,8 @@ pub struct Turn {
     pub model: String,
     pub effort: Option<String>,
     pub schema: Option<Value>,
+    /// How many images came with the prompt.
+    pub images: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]

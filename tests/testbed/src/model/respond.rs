@@ -35,6 +35,9 @@ pub(super) async fn respond(
         model: text(&body["model"]),
         effort: body["reasoning"]["effort"].as_str().map(Into::into),
         schema: body.pointer("/text/format/schema").cloned(),
+        images: (input[position]["content"].as_array().into_iter().flatten())
+            .filter(|part| part["type"] == "input_image")
+            .count(),
     };
     let mut id = 0;
     let mut steps = Vec::new();
