@@ -31,7 +31,12 @@ pub(super) async fn check_storage(
             .hint("free some space or quota, or make that a link to a folder that the account can write"),
         ),
     };
+    let missing = one_line(&Vec::from_iter(values("missing ")).join(" or "), 200);
     let can_run = match values("programs ").next() {
+        None if !missing.is_empty() => CheckFinding::Warning(
+            Fault::new(FaultCode::NotReady, format!("the host has no {missing}, so files cannot be copied"))
+                .hint("install that there; `put`, `get` and `install --codex` need it"),
+        ),
         None => CheckFinding::Fine("can run from the home".to_owned()),
         Some(why) => CheckFinding::Warning(
             Fault::new(

@@ -1,7 +1,7 @@
 # shellcheck shell=sh
 # Tries the folders that a turn writes to, and leaves nothing in them. $1 is the state folder, and $2
-# the folder of installed programs. It prints `free KIB FOLDER` for each disk, and `state WHY` or
-# `programs WHY` for what fails.
+# the folder of installed programs. It prints `free KIB FOLDER` for each disk, `state WHY` or
+# `programs WHY` for what fails, and `missing NAME` for a tool that copying files needs.
 
 # Sets `folder` to $1, or to the nearest folder above it that exists.
 nearest() {
@@ -26,3 +26,4 @@ done
 # The reason is what follows the last colon of the error.
 why=$(try "$1" :) || echo "state ${why##*: }"
 why=$(try "$2" env) || echo "programs ${why##*: }"
+for tool in tar stat head; do command -v "$tool" >/dev/null || echo "missing $tool"; done

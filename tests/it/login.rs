@@ -32,12 +32,20 @@ fn each_host_that_needs_a_login_gets_its_own() {
     sharing.set_env("CODEX_HOME", bare.home.join(".codex"));
     sharing
         .set_env("CODEX_APP_SERVER_LOGIN_ISSUER", format!("http://{}/host1", fleet.model.address));
+    // `ln` is how a host finds that it shares its home, once it knows that it needs a login.
+    for host in [bare, sharing] {
+        host.script("bin/ln", r#": >~/needs-login; exec /bin/ln "$@""#);
+    }
+    revoked.install(InstalledToybox::Toys(testbed::Dialect::V140_13));
     fleet.configure("[hosts.dead]\nssh = '127.0.0.1:1'");
 
     let mut login = fleet.spawn(["login", "--json"]);
     let codes = ["CODE-host1", "CODE-host2", "CODE-host5", "CODE-host7", "CODE-host8"];
     // Every code is on the screen before any is entered.
     codes.iter().for_each(|code| login.expect_stderr(code));
+    testbed::eventually("both hosts of the shared home have looked", || {
+        [bare, sharing].iter().all(|host| host.home.join("needs-login").exists())
+    });
     codes.iter().for_each(|code| fleet.model.release(code));
     let run = login.finish().exits(1);
 

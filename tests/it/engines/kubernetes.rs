@@ -41,7 +41,9 @@ fn the_running_pods_of_the_stateful_set_are_hosts() {
         let laptop = &hosts[0];
         let run = |args: &[&str]| {
             let mut command = laptop.command(testbed::codex_fleet());
-            command.args(["--json", "-i"]).arg(project_file("inventory/kubernetes.toml"));
+            command
+                .args(["--json", "--connect-timeout", "60s", "-i"])
+                .arg(project_file("inventory/kubernetes.toml"));
             FinishedCommand::of(command.args(args))
         };
         start_control_plane(laptop);

@@ -5,7 +5,8 @@ use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestHost, Transpor
 use super::{project_file, wait_for};
 use crate::common::*;
 
-/// Tracking by cgroups is left out, since it would change the machine's own.
+/// Tracking by cgroups is left out, since it would change the machine's own. The spool folders are
+/// named through `/proc`, because the path of a socket must be short.
 fn start_slurm(host: &TestHost) {
     let slurm = testbed::tool("slurm/usr");
     let libraries = slurm.join(format!("lib/{}-linux-gnu", std::env::consts::ARCH));
@@ -65,11 +66,14 @@ fn a_task_list_runs_through_srun() {
             fleet.model.release("all");
             job.join().unwrap().ok()
         });
-        assert_eq!(each(&done, "/host"), ["node1", "node2", "node3"]);
+        let mut nodes = each(&done, "/host");
+        nodes.sort();
+        assert_eq!(nodes, ["node1", "node2", "node3"]);
         assert_eq!(fleet.model.turns().len(), 3);
 
         // A later allocation of the same nodes reads the results.
         let diff = run("salloc -N3", &example, &["job", "diff", "last"]).ok();
+        assert_eq!(diff.statuses(), ["ok"; 3]);
         for entry in diff.results() {
             let patch = entry["result"]["patch"].as_str().unwrap();
             assert!(patch.ends_with(&format!("+{}\n", entry["host"].as_str().unwrap())), "{entry}");

@@ -179,20 +179,26 @@ fn the_remaining_share_of_a_plan_is_shown_and_a_limit_that_is_used_up_fails() {
     }
 }
 
+/// A folder that the program has made outside the test's own. It is removed when dropped.
+struct RemovedFolder(String);
+
+impl Drop for RemovedFolder {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_dir_all(&self.0);
+    }
+}
+
 /// A script stands in for `mount`, since a test cannot mount a network file system.
 #[test]
 fn sqlite_is_kept_off_a_network_home() {
     let fleet = TestFleet::start(4, InstalledToybox::None);
     let nfs = "type nfs4 (rw,vers=4.2)";
     let lines = [nfs, "(smbfs, nodev)", nfs, "type ext4 (rw)"];
-    let mut machines = Vec::new();
     for (host, line) in fleet.hosts.iter().zip(lines) {
         host.script(
             "bin/mount",
             &format!("echo \"server:/home on $(df --output=target ~ | tail -n 1) {line}\""),
         );
-        machines.push(IsolatedHost::of(host));
-        machines.last_mut().unwrap().run("mount -t tmpfs none /var/tmp");
     }
     let [moved, _, configured, _] = &fleet.hosts[..] else { panic!("four hosts") };
     moved.install(InstalledToybox::Builtin);
@@ -201,16 +207,22 @@ fn sqlite_is_kept_off_a_network_home() {
     let found = fleet.run(["preflight", "--json"]).ok().prints("CODEX_SQLITE_HOME").results();
     let verdicts = found.iter().map(|entry| check(&entry["result"], "database")["status"].take());
     assert_eq!(Value::from_iter(verdicts), serde_json::json!(["ok", "ok", "warning", null]));
+    let folders = [0, 1].map(|index| {
+        let detail = check(&found[index]["result"], "database")["detail"].take();
+        let (_, name) = detail.as_str().unwrap().split_once(" /var/tmp/codex-fleet-").unwrap();
+        RemovedFolder(format!("/var/tmp/codex-fleet-{name}"))
+    });
 
     turn(&fleet, "first", &["-H", "host[1-2]"]).ok();
     fleet.wait_until_idle();
-    for host in &fleet.hosts[..2] {
+    for (host, RemovedFolder(folder)) in fleet.hosts.iter().zip(&folders) {
         assert_eq!(host.sh("find .codex -name '*.sqlite*'"), "");
-        assert_eq!(host.sh("ls /var/tmp/*/state*.sqlite >&2; stat -c %a /var/tmp/*"), "700");
+        assert_eq!(host.sh(&format!("cd {folder}; ls state*.sqlite >&2; stat -c %a .")), "700");
     }
     // A thread goes on where the databases are new, as on another node.
-    machines[0].run("mount -t tmpfs none /var/tmp");
+    std::fs::remove_dir_all(&folders[0].0).unwrap();
     assert_eq!(answers(&job(&fleet, "reply", &["second", "--wait"]).ok()), ["echo: second"; 2]);
+    fleet.wait_until_idle();
 }
 
 #[test]
@@ -222,7 +234,9 @@ fn disks_and_git_are_checked() {
     noexec.run("mkdir .local/share && mount -t tmpfs -o noexec none .local/share");
     fleet.host("host3").write(".local", "a file in place of the folder");
     fleet.host("host3").script("bin/git", "echo git version 2.31.8");
-    fleet.host("host4").script("bin/git", "exit 127");
+    let bare = fleet.host("host4");
+    bare.sh("ln -s /usr/bin/* bin 2>/dev/null || :; rm bin/git bin/tar");
+    bare.set_env("PATH", bare.home.join("bin"));
 
     let run = fleet.run(["preflight", "--json"]).exits(1);
     for (host, name, status, words) in [
@@ -234,6 +248,7 @@ fn disks_and_git_are_checked() {
         ("host2", "programs", "warning", "Permission denied"),
         ("host3", "state", "failed", "cannot be written"),
         ("host3", "git", "warning", "git 2.31.8 is too old"),
+        ("host4", "programs", "warning", "has no tar,"),
         ("host4", "git", "warning", "git is not installed"),
     ] {
         let check = check(&run.host(host)["result"], name);
