@@ -146,9 +146,9 @@ impl LaunchPlan<'_> {
                 let sqlite = sqlite_home_functions();
                 format!("{}{sqlite}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
             }
-            LaunchAction::Run(text) => format!("cf_run {}", quote(text)),
-            LaunchAction::Stream(text) => format!("cf_stream {}", quote(text)),
-            LaunchAction::Feed(text) => format!("cf_feed {}", quote(text)),
+            LaunchAction::Run(text) => format!("cf_without_terminal cf_run {}", quote(text)),
+            LaunchAction::Stream(text) => format!("cf_without_terminal cf_stream {}", quote(text)),
+            LaunchAction::Feed(text) => format!("cf_without_terminal cf_feed {}", quote(text)),
         });
         script + "}\n"
     }

@@ -174,6 +174,16 @@ cf_stream() {
   cf_in_own_group sh -c 'echo "$$ $(uname -n 2>/dev/null)"; exec sh -c "$1"' sh "$1"
 }
 
+# Runs the arguments with a pipe as stdout if it is a terminal, and exits with their status.
+# `srun --unbuffered` gives a terminal, on which git would start a pager and add colours.
+cf_without_terminal() {
+  if [ -t 1 ]; then
+    exec 9>&1
+    exit "$({ { ("$@") 8>&- 9>&-; echo $? >&8; } | cat >&9; } 8>&1)"
+  fi
+  "$@"
+}
+
 # Runs the script $1 on the rest of stdin.
 cf_feed() {
   export CODEX_FLEET_WORKSPACE="$cf_workspace"

@@ -79,6 +79,11 @@ fn a_task_list_runs_through_srun() {
             assert!(patch.ends_with(&format!("+{}\n", entry["host"].as_str().unwrap())), "{entry}");
         }
 
+        // `srun --unbuffered` makes stdout a terminal, on which git would start a pager.
+        let probe = ["exec", "--", "sh", "-c", "test -t 1 || exit 7"];
+        let probed = run("salloc -N1", &example, &probe);
+        assert_eq!(result(&probed)["exitCode"], 7, "{probed:?}");
+
         // The guide's second inventory, for use outside an allocation.
         let guide = std::fs::read_to_string(project_file("docs/slurm.md")).unwrap();
         let block = guide.rsplit("```toml\n").next().unwrap().split("```").next().unwrap();
