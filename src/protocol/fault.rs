@@ -139,7 +139,7 @@ codes! {
         SandboxFailed = "Codex's sandbox does not start on the host, so no command could run.",
         EditsFailed = "Codex tried to edit files, and every edit failed.",
         NoChanges = "The turn changed nothing, and `--require-changes` was given.",
-        InvalidOutput = "The answer does not fit `--output-schema`.",
+        InvalidOutput = "The answer does not fit `--output-schema`, or a script's result is not of the form that it must have.",
         VerifyFailed = "The `--verify` command failed.",
         BudgetSpent = "The task was stopped at `--max-tokens`. Its changes stay.",
         RunnerLost = "The turn's runner died without a result. The turn is not run again.",

@@ -2,6 +2,7 @@
 //!
 //! The account's home is never a workspace: its `.codex` is Codex's own, with the user's login.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
@@ -117,13 +118,19 @@ impl ToyboxConfig {
     }
 
     /// The nearest folder below the home with a task file; else the nearest in the same repository
-    /// with a `.codex`; else the toybox's folder.
+    /// with a `.codex`; else the toybox's folder. A task file that another account has put in a
+    /// folder such as `/tmp` is passed over.
     fn find_root(&self) -> &Path {
         let start = Path::new(self.workspace());
         let above: Vec<_> = start.ancestors().take_while(|path| !self.is_a_home(path)).collect();
         let top = above.iter().position(|folder| folder.join(".git").exists());
         let in_repository = top.map_or(&[][..], |top| &above[..=top]);
-        let with_tasks = above.iter().find(|folder| folder.join(TASK_FILE).is_file());
+        let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
+        let trusted = [owner(start), Some(rustix::process::geteuid().as_raw())];
+        let has_tasks = |folder: &Path| {
+            folder.join(TASK_FILE).is_file() && trusted.contains(&owner(&folder.join(".codex")))
+        };
+        let with_tasks = above.iter().find(|folder| has_tasks(folder));
         let with_codex = || in_repository.iter().find(|folder| folder.join(".codex").is_dir());
         with_tasks.or_else(with_codex).copied().unwrap_or(start)
     }

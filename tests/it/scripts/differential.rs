@@ -20,6 +20,7 @@ const FUNCTIONS: &str = r#"export const functions = {
     handler: ({ width, height }: Record<string, number>) => width * height,
   },
   "Where.am-I": (params: unknown, context: unknown) => ({ params, context }),
+  strict: { inputSchema: { required: ["key"] }, handler: () => 1 },
   late: { timeoutMs: 20, handler: () => new Promise((done) => setTimeout(done, 1500, 1)) },
   wrong: { outputSchema: { type: "string" }, handler: () => 1 },
   throws: () => { throw new Error("no"); },
@@ -65,12 +66,12 @@ tasks = [
   { id = "sweep", kind = "skill", skill = "sweep", var = "docs" },
 ]"#;
 
-/// The commands, in order. Each is compared under the name of its first two words.
+/// The commands, in order. Each is compared under the name of its first three words.
 const COMMANDS: &[&str] = &[
     "functions list",
     "functions describe area",
     r#"functions call area --params-json {"width":2,"height":3}"#,
-    r#"functions call area --params-json {"width":2}"#,
+    "functions call strict",
     "functions call Where.am-I",
     "functions call late",
     "functions call wrong",
@@ -136,7 +137,7 @@ fn observe(
         };
         let observed = json!({"exit": run.code, "reply": reply});
         seen.insert(
-            (words[..2].join(" "), line.to_string()),
+            (line.split(' ').take(3).collect::<Vec<_>>().join(" "), line.to_string()),
             normalized(host, &observed.to_string()),
         );
     }

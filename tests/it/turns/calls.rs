@@ -46,6 +46,19 @@ fn workspace_scripts_run_under_either_name(setup: FleetBuilder) {
 }
 
 #[test]
+fn the_other_spellings_of_codex_toys_work() {
+    let fleet = FleetBuilder::new(testbed::TransportKind::Local, InstalledToybox::Builtin).start();
+    fleet.run(["app", "actions"]).ok().prints("thread/list\nthread/read\n");
+    let facts = result(&fleet.run(["neofetch", "--json"]).ok());
+    assert_eq!([&facts["toyboxUrl"], &facts["toybox"]["transport"]], ["toybox://local", "local"]);
+
+    fleet.hosts[0].write("repo/sub/keep", "");
+    let start = ["workspace", "delegate", "start", "--cwd", "@/sub", "--prompt", "hi", "--wait"];
+    let turn = result(&fleet.run(start.into_iter().chain(["--json"])).ok());
+    assert_eq!(turn["cwd"], json!(fleet.hosts[0].workspace().join("sub")));
+}
+
+#[test]
 fn exec_joins_its_words_and_keeps_the_streams_apart() {
     let fleet = TestFleet::start(2, InstalledToybox::None);
     let run = fleet
