@@ -6,6 +6,7 @@ mod interop;
 mod jobs;
 mod lifecycle;
 mod schedules;
+mod service;
 mod toys;
 mod verdicts;
 
