@@ -90,7 +90,7 @@ impl QueueClient {
         limits: RunLimits,
         stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
     ) -> Result<PreparedRun, Fault> {
-        let variables = host.launch.env.keys().cloned().collect();
+        let variables = Some(host.launch.env.keys().cloned().collect());
         let settings = RunSettings { limits, job: None, variables };
         let mut run = PreparedRun { target: draft.target.clone(), settings, notes: Vec::new() };
         let has_jobs = self.session.has_feature(ToyboxFeature::DeferredJobs);

@@ -100,9 +100,9 @@ pub struct RunSettings {
     /// `None` if the target is not a turn, or the client is not codex-fleet.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<DeferredJob>,
-    /// The names of the variables that the inventory sets.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub variables: Vec<String>,
+    /// The names of the variables that the inventory sets. `None` from a client that has no inventory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variables: Option<Vec<String>>,
 }
 
 /// The job that a deferred turn is part of.

@@ -17,6 +17,10 @@ use crate::toybox::slots::WorkspaceSlots;
 use crate::toybox::workspace_files::{FILE_LIMIT, executor};
 use crate::turn::RecordMarker;
 
+/// Ends the attempt's id in a claim that is made ahead of time. The timer of release 0.1.0 derives
+/// the same id, and must not take the claim for its own.
+const RESERVED: &str = "-reserved";
+
 pub(super) enum RunStage {
     Waiting,
     Running,
@@ -72,7 +76,8 @@ impl LocalQueue {
     /// release 0.1.0 would run it without them, and they pass over an intent that has a claim.
     pub(super) fn reserve(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
         if scheduled.intent.source(OPTIONS_KEY).is_some() {
-            self.claim(&scheduled.intent.id, &scheduled.attempt(), NEVER_EXPIRES, None)?;
+            let reservation = scheduled.attempt() + RESERVED;
+            self.claim(&scheduled.intent.id, &reservation, NEVER_EXPIRES, None)?;
         }
         Ok(())
     }
@@ -142,9 +147,11 @@ impl LocalQueue {
         if let Some(held) = self.claims.read::<Value>(&name)? {
             let holder = held["attemptId"].as_str();
             let has_ended = held["leaseExpiresAt"].as_str().is_some_and(|end| *end <= *now);
+            let owner = holder.map(|id| id.trim_end_matches(RESERVED));
+            let is_replaced = owner.is_some_and(|id| id == attempt || Some(id) == replaces);
             if holder == Some(attempt) {
                 return Ok(true);
-            } else if !has_ended && (replaces.is_none() || holder != replaces) {
+            } else if !has_ended && !is_replaced {
                 return Ok(false);
             }
             self.claims.remove(&name)?;
@@ -161,8 +168,11 @@ impl LocalQueue {
 
     pub(super) fn release(&self, id: &str, attempt: &str) -> Result<(), Fault> {
         let name = file_stem(id);
+        let is_ours = |id: &str| id.trim_end_matches(RESERVED) == attempt;
         match self.claims.read::<Value>(&name) {
-            Ok(Some(held)) if held["attemptId"] == attempt => self.claims.remove(&name),
+            Ok(Some(held)) if held["attemptId"].as_str().is_some_and(is_ours) => {
+                self.claims.remove(&name)
+            }
             _ => Ok(()),
         }
     }

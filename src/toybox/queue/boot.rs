@@ -41,10 +41,11 @@ impl TimerStore {
     }
 
     /// Stores the names of the inventory's `env`, without which a service starts no timer.
-    pub(super) fn require_variables(&self, names: &[String]) -> Result<(), Fault> {
+    pub(super) fn require_variables(&self, names: Option<&[String]>) -> Result<(), Fault> {
         match names {
-            [] => self.subfolder("boot").remove(REQUIRED),
-            _ => self.subfolder("boot").put(REQUIRED, &names),
+            None => Ok(()),
+            Some([]) => self.subfolder("boot").remove(REQUIRED),
+            Some(names) => self.subfolder("boot").put(REQUIRED, &names),
         }
     }
 }

@@ -80,7 +80,7 @@ impl LocalQueue {
         }
         let RunSettings { limits, job, variables } = create.settings;
         let scheduled = self.scheduled(intent, due, limits).with_job(job);
-        self.store.require_variables(&variables)?;
+        self.store.require_variables(variables.as_deref())?;
         // A create that crashed may have left its claim.
         self.claims.remove(&name)?;
         self.reserve(&scheduled)?;

@@ -4,6 +4,8 @@
 //! A run's ids derive from its schedule and its time. So the hosts' runs of one time are one job,
 //! and a time that is queued again, after a crash or a change of the clock, does not run twice.
 
+use std::path::Path;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -61,7 +63,7 @@ impl LocalQueue {
             }
             Err(fault) => return Err(fault.hint("--replace writes it again")),
         };
-        self.store.require_variables(&stored.settings.variables)?;
+        self.store.require_variables(stored.settings.variables.as_deref())?;
         self.store.schedules.put(&name, &stored)?;
         self.release_inputs(earlier_job.as_ref());
 
@@ -121,6 +123,9 @@ impl LocalQueue {
         let Some(mut stored) = self.store.schedules.get::<StoredSchedule>(name)? else {
             return Ok(Timestamp::MAX);
         };
+        // While the workspace is gone, as when it is not mounted, the host counts as down.
+        let workspace = Path::new(self.config.workspace());
+        workspace.metadata().map_err(|error| Fault::storage(workspace, error))?;
         let now = Timestamp::now();
         if stored.done_until > now {
             // The clock was set back, and may have been years ahead.

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::num::NonZeroU16;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -100,7 +101,11 @@ pub fn waiting_work(config: &ToyboxConfig) -> Result<WaitingWork, Fault> {
     let mut work = WaitingWork::default();
     for store in TimerStore::all(&config.home)? {
         let _lock = store.lock()?;
-        work.schedules += store.schedules.names()?.len();
+        // No command can reach the schedules of a workspace that is gone.
+        if store.launch()?.and_then(|launch| launch.cwd).is_some_and(|cwd| Path::new(&cwd).is_dir())
+        {
+            work.schedules += store.schedules.names()?.len();
+        }
         for name in store.runs.names()? {
             let Some(scheduled) = store.get(&name)? else { continue };
             let stage =
