@@ -7,6 +7,7 @@
 mod attempt;
 mod backup;
 mod boot;
+mod claims;
 mod cursors;
 mod files;
 mod handle;
