@@ -75,6 +75,9 @@ struct ScheduleAddArgs {
     /// Replace a different schedule that has this name
     #[arg(long)]
     replace: bool,
+    /// What `job list` shows for it, after its name [default: the start of the prompt]
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
     #[command(flatten)]
     spec: TurnSpecArgs,
 }
@@ -117,6 +120,7 @@ impl ScheduleAddArgs {
         let next = describe_times(&times, times.times_after(now).take(3));
         let action = format!("schedule {} for {next}: {}", self.name, one_line(&spec.prompt, 400));
         let mut draft = ScheduleDraft::new(self.name.clone(), times, RunDraft::of_turn(spec)?)?;
+        draft.run.title = self.title;
         draft.replace = self.replace;
         draft.run_now_as = self.now.then_some(now);
 

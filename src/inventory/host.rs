@@ -7,7 +7,7 @@ use serde_with::DeserializeFromStr;
 
 use super::error::quoted;
 use super::{InventoryError, MAX_NAME_BYTES};
-use crate::protocol::{LaunchSettings, TurnOptions};
+use crate::protocol::{LaunchSettings, TurnOptions, TurnSpec};
 use crate::transport::HostRoute;
 use crate::transport::ssh::is_ipv6;
 
@@ -31,6 +31,12 @@ pub struct Host {
 }
 
 impl Host {
+    /// `spec`, with this host's value for each option that it leaves out.
+    pub fn with_defaults(&self, spec: TurnSpec) -> TurnSpec {
+        let notify = spec.notify.or_else(|| self.notify.clone());
+        TurnSpec { options: spec.options.or(&self.turn), notify, ..spec }
+    }
+
     /// Whether both hosts have the same destination. The identity file is not compared.
     pub fn is_same_machine(&self, other: &Self) -> bool {
         match (&self.route, &other.route) {

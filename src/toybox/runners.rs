@@ -88,6 +88,10 @@ impl ToyboxServer {
     pub(super) fn steer_turn(&self, params: RunnerSteer) -> Result<(), Fault> {
         let RunnerSteer { id, message_id, text } = params;
         let record = self.record(&id)?;
+        if crate::protocol::deferred::is_deferred_run(&id) && record.marker().is_err() {
+            let message = "not steered: the deferred run has not started";
+            return Err(Fault::new(FaultCode::BadRequest, message));
+        }
         record.require_here()?;
         record.send(&TurnControl::Steer { id: message_id, text })
     }

@@ -28,6 +28,9 @@ pub struct DeferredCreateArgs {
     /// Its id; the same one again creates it only where it is missing [default: a random one]
     #[arg(long)]
     id: Option<String>,
+    /// What `job list` shows for it, after its id [default: the start of the prompt]
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
     /// The params of deferred.create, or - to read them from stdin, in place of a prompt
     #[arg(long, value_name = "JSON")]
     params_json: Option<String>,
@@ -95,6 +98,7 @@ impl DeferredCreateArgs {
         let mode = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
         let mode = mode.transpose().map_err(|error| usage_error(format!("mode: {error}")))?;
         let mut draft = IntentDraft::new(params, spec, now.time_zone())?;
+        draft.run.title = self.title;
         if let Some(at) = at {
             draft = draft.by_our_clock(due_time::delay(&at).map(|span| span.to_string()));
         }

@@ -25,9 +25,7 @@ pub fn check_prompt(prompt: &str) -> Result<(), Fault> {
 
 /// The plan's spec, with the host's default options and its template filled in.
 pub fn spec_for(plan: &TurnPlan, host: &Host) -> Result<TurnSpec, Fault> {
-    let mut spec = plan.spec.clone();
-    spec.options = spec.options.or(&host.turn);
-    spec.notify = spec.notify.or_else(|| host.notify.clone());
+    let mut spec = host.with_defaults(plan.spec.clone());
     if plan.is_template {
         spec.prompt = render_template(&spec.prompt, host, plan.task.as_deref())?.into();
     }

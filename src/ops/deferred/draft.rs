@@ -19,6 +19,8 @@ pub struct RunDraft {
     pub(super) target: Value,
     /// The options of a turn that the target cannot hold.
     pub spec: TurnSpec,
+    /// The title of the job, in place of the start of the prompt.
+    pub title: Option<String>,
 }
 
 /// A [`RunDraft`] with one host's defaults, which that host's toybox can run.
@@ -52,7 +54,7 @@ impl RunDraft {
                 "options such as --worktree and --verify need a target that is a turn",
             ));
         }
-        Ok(Self { target, spec })
+        Ok(Self { target, spec, title: None })
     }
 
     pub fn target(&self) -> &Value {
@@ -100,14 +102,13 @@ impl QueueClient {
             }
             return Ok(run);
         };
-        let mut spec = turn.joined_with(draft.spec.clone());
-        spec.options = spec.options.or(&host.turn);
-        spec.notify = spec.notify.or_else(|| host.notify.clone()).filter(|text| !text.is_empty());
+        let mut spec = host.with_defaults(turn.joined_with(draft.spec.clone()));
+        spec.notify.take_if(|command| command.is_empty());
         crate::codex::check_options(&self.connection, &spec.options).await?;
         if has_jobs {
             self.session.require_features(&spec)?;
         }
-        let job = DeferredJob::new(name, key, &spec.prompt);
+        let job = DeferredJob::new(name, key, draft.title.as_deref().unwrap_or(&spec.prompt));
         let Value::Object(options) = json!(TurnTarget::take_from(&mut spec).options) else {
             unreachable!()
         };

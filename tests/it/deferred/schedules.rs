@@ -141,3 +141,27 @@ fn a_name_is_replaced_only_when_told_and_bad_input_reaches_no_host() {
     fleet.run(["schedule", "remove", "x"]).ok();
     assert_eq!(codes(&fleet.run(["schedule", "remove", "x", "--json"]).exits(1)), ["not_found"]);
 }
+
+#[test]
+fn a_schedule_keeps_the_code_that_it_was_sent_until_it_is_removed() {
+    let fleet = start(1);
+    let host = fleet.host("host1");
+    fleet.controller.sh("git init -q code; cd code; echo sent >file; git add .; git -c user.name=A -c user.email=a@example.com commit -qm One");
+    let code = fleet.controller.home.join("code");
+    let from = ["--from", code.to_str().unwrap(), "--title", "Read it", "--now"];
+    add_nightly(&fleet, "x", "run: cat file\noutput:", &from).ok();
+    add_nightly(&fleet, "x", "refused", &from).exits(1);
+    fleet.run(["job", "wait", "x"]).ok().prints("sent");
+    fleet.run(["job", "list"]).ok().prints("x: Read it");
+    assert_eq!(collect(&fleet, &[]).len(), 1);
+    fleet.run(["job", "prune", "x", "--force"]).ok();
+    fleet.controller.sh("rm -rf code");
+
+    kill(&fleet, "toybox wait");
+    set_down_since(host, "2020-12-30T12:00:00Z");
+    eventually("it has run again", || !collect(&fleet, &[]).is_empty());
+    fleet.run(["job", "wait", "x"]).ok().prints("sent");
+    fleet.run(["schedule", "remove", "x"]).ok();
+    fleet.run(["job", "prune"]).ok();
+    assert_eq!(host.sh("ls -A .local/state/codex-fleet/repos"), "");
+}
