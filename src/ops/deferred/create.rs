@@ -15,7 +15,7 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::runner::ToyboxFeature;
 use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnSpec, hint};
-use crate::session::ShellScript;
+use crate::session::{ShellScript, require_detach};
 use crate::text::format_utc;
 use crate::workspace::CacheHolder;
 
@@ -167,6 +167,9 @@ impl QueueClient {
             ));
         }
         if self.is_builtin() {
+            if let Err(fault) = Box::pin(require_detach(&self.connection)).await {
+                notes.push(format!("this waits for `codex-fleet deferred run-due`: {fault}"));
+            }
             let Value::Object(settings) = json!(settings) else { unreachable!() };
             settings.into_iter().for_each(|(key, value)| params[key] = value);
         } else {

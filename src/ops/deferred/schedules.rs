@@ -15,6 +15,7 @@ use crate::protocol::deferred::{
 use crate::protocol::{
     Fault, FaultCode, SandboxMode, ToyboxMethod, WorktreeCondition, WorktreeSpec,
 };
+use crate::session::require_detach;
 use crate::text::format_duration;
 use crate::workspace::CacheHolder;
 
@@ -65,6 +66,7 @@ impl QueueClient {
         stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
     ) -> Result<AddedSchedule, Fault> {
         self.session.require(ToyboxMethod::ScheduleAdd)?;
+        Box::pin(require_detach(&self.connection)).await?;
         let ScheduleDraft { name, times, replace, run_now_as, .. } = draft.clone();
         let key = draft.run.key(&json!([times, self.mode]));
         let PreparedRun { target, settings, .. } =
