@@ -149,7 +149,7 @@ dist-test)
     ! ldd /bin/busybox >/dev/null 2>&1 || system_packages busybox-static:busybox-static
     ;;
 bench)
-    fleet /usr/bin/time:time pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
+    fleet /usr/bin/time:time rsync:rsync pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
     ;;
 *)
     fail "nothing to set up" "tests/setup.sh demo|test|lint|docker|macos|arm|bootstrap|dist-test|bench"

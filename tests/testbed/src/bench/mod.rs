@@ -22,6 +22,7 @@ mod measure;
 mod peers;
 mod report;
 mod scale;
+mod source;
 mod work;
 
 use clap::ValueEnum;
@@ -65,6 +66,8 @@ enum BenchmarkName {
     Resident,
     /// 200 tasks of uneven length on 10 hosts
     Schedule,
+    /// `--from` to 8 hosts that are 80 ms away, beside git push and rsync, on the repository that BENCH_REPOSITORY names
+    From,
     /// An inventory of 10,000 hosts
     Inventory,
 }
@@ -88,6 +91,7 @@ impl BenchArgs {
                 BenchmarkName::Collect => work::collect,
                 BenchmarkName::Resident => work::resident,
                 BenchmarkName::Schedule => work::schedule,
+                BenchmarkName::From => source::from,
                 BenchmarkName::Inventory => scale::inventory,
             };
             benchmark(self, &mut report);
