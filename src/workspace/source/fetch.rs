@@ -11,6 +11,8 @@ use crate::session::{HostConnection, LaunchFolder};
 use crate::text::format_duration;
 use crate::workspace::parse;
 
+const STALLED: &str = "no progress in";
+
 pub(super) struct FetchOptions<'a> {
     pub hold: &'a str,
     /// Where the script looks for a clone to borrow from.
@@ -40,6 +42,10 @@ pub(super) fn missing_parts(source: &RepositorySource, fetched: &ScriptFacts) ->
     let warning =
         |part| format!("{}: cannot fetch {part}, so the task starts without it", source.url);
     fetched.all("missing").into_iter().map(warning).collect()
+}
+
+pub(super) fn is_stall(fault: &Fault) -> bool {
+    fault.message.contains(STALLED)
 }
 
 pub(super) async fn fetch(
@@ -72,7 +78,7 @@ pub(super) async fn fetch(
     let what = format!("cannot fetch {source}");
     let watch = async {
         let silent = |listener: &ScriptListener| {
-            listener.fault(&format!("{what}: no progress in {}", format_duration(options.patience)))
+            listener.fault(&format!("{what}: {STALLED} {}", format_duration(options.patience)))
         };
         let limit = options.patience;
         while clock::timeout(limit, listener.listen()).await.map_err(|_| silent(&listener))?? {}

@@ -1,13 +1,13 @@
 //! Gets a source into a host's cache by the cheapest way that works. It receives the source and a
 //! host, and returns warnings about whatever the task must start without.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::{OnceCell, Semaphore};
 
-use super::fetch::{FetchOptions, fetch, missing_parts, start_ref, url_ending};
+use super::fetch::{FetchOptions, fetch, is_stall, missing_parts, start_ref, url_ending};
 use super::holder::CacheHolder;
 use super::local_checkout::snapshot_cache;
 use super::script::{ScriptFacts, this_machine};
@@ -26,6 +26,8 @@ pub struct SourceSender {
     logins: HashMap<String, RepositoryUrl>,
     sent: OnceEach<(String, CodeSource, CacheHolder), ()>,
     fetched: OnceEach<RepositorySource, Result<ScriptFacts, Fault>>,
+    /// Each host and server for which a fetch has hung, so that the next one is not waited for.
+    stalled: Mutex<HashSet<(String, String)>>,
     fetch_permits: Semaphore,
     packs: PackStore,
 }
@@ -55,6 +57,7 @@ impl SourceSender {
             logins: logins.map(|url| (url.to_string(), url.clone())).collect(),
             sent: OnceEach(Mutex::default()),
             fetched: OnceEach(Mutex::default()),
+            stalled: Mutex::default(),
             fetch_permits: Semaphore::new(LOCAL_FETCHES),
             packs: PackStore::default(),
         }
@@ -92,16 +95,25 @@ impl SourceSender {
             let options = FetchOptions { hold, folder, login: None, accepts_missing, patience };
             fetch(to.connection, source, options)
         };
-        let host_fault = match fetch_on_host(false).await {
-            Ok(fetched) if fetched.all("missing").is_empty() => return Ok(Vec::new()),
-            Ok(_) => None,
-            Err(fault) if fault.code != FaultCode::GitFailed => return Err(fault),
-            Err(fault) if source.refetch == Refetch::Always => {
-                let hint = "each run fetches on the host, so the host needs access of its own";
-                return Err(fault.hint(hint));
+        let server = source.url.identity().split('/').next().unwrap_or_default().to_owned();
+        let route = (to.host.to_owned(), server);
+        let stalled = || self.stalled.lock().expect("no holder panics");
+        let mut host_fault = None;
+        if !stalled().contains(&route) {
+            match fetch_on_host(false).await {
+                Ok(fetched) if fetched.all("missing").is_empty() => return Ok(Vec::new()),
+                Ok(_) => {}
+                Err(fault) if fault.code != FaultCode::GitFailed => return Err(fault),
+                Err(fault) if source.refetch == Refetch::Always => {
+                    let hint = "each run fetches on the host, so the host needs access of its own";
+                    return Err(fault.hint(hint));
+                }
+                Err(fault) => {
+                    stalled().extend(is_stall(&fault).then_some(route));
+                    host_fault = Some(fault);
+                }
             }
-            Err(fault) => Some(fault),
-        };
+        }
         tracing::info!(?host_fault, "the host cannot fetch it all, so this machine fetches");
 
         let fetch_here = async {

@@ -71,7 +71,7 @@ fn from_sends_the_checkout_as_it_is_and_brings_back_only_the_agents_work() {
 
     let first = turn(
         &fleet,
-        "run: git status --short ../.gitattributes; pwd\noutput:",
+        "run: git status --short >/dev/null && git diff --stat >/dev/null && pwd\noutput:",
         &from("origin/src"),
     )
     .ok();
@@ -264,16 +264,18 @@ fn each_repository_is_a_task_that_starts_from_a_fresh_fetch_on_the_host_that_has
     // The first host fetches it all. The second cannot fetch LFS content, so it is sent that.
     for host in ["host2", "host1"] {
         let run = turn(&fleet, check, &["--repo", &url, "-H", host]).ok();
-        assert!(answers(&run)[0].contains(r"60000\nv1\n9"), "{:?}", answers(&run));
+        assert!(answers(&run)[0].contains("60000\nv1\n9"), "{:?}", answers(&run));
         assert_eq!(caches(laptop), 1);
     }
     job(&fleet, "prune", &[]).ok();
     assert_eq!([laptop, &fleet.hosts[0], &fleet.hosts[1]].map(caches), [1, 0, 1]);
 
     laptop.sh("cd origin; echo later >>src/code; git commit -qam later; git push -q");
-    let run = turn(&fleet, check, &["--repo", &url]).ok();
+    // A sandbox in which nothing at all can be written can still run git.
+    let check = check.replace("run: ", "run: git status && ");
+    let run = turn(&fleet, &check, &["--repo", &url]).ok();
     assert_eq!(each(&run, "/host"), ["host2"]);
-    assert!(answers(&run)[0].contains("later"));
+    assert!(answers(&run)[0].contains("60000\nv1\nlater"), "{:?}", answers(&run));
 
     let short_id = laptop.sh("git -C origin rev-parse --short HEAD");
     let tasks = format!(
@@ -288,4 +290,36 @@ fn each_repository_is_a_task_that_starts_from_a_fresh_fetch_on_the_host_that_has
         fleet.run(["turn", "run", "--tasks", "tasks.tsv", "--verify", "false", "--wait", "--json"]);
     assert_eq!(codes(&run), ["", "", "verify_failed", "git_failed"]);
     assert!(each(&run, "/error/message")[3].contains("nowhere"));
+}
+
+#[test]
+fn jobs_share_a_new_cache_and_a_stored_run_keeps_it_and_fetches_as_it_starts() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let (laptop, host) = (&fleet.controller, &fleet.hosts[0]);
+    laptop.sh(&format!(
+        "git clone -q {} origin; git clone -q origin work; echo draft >work/draft",
+        host.workspace().display()
+    ));
+    let url = laptop.home.join("origin").display().to_string();
+    let sources = [["--from", "work"], ["--repo", &url], ["--repo", &url], ["--from", "work"]];
+    for mut running in sources.map(|source| spawn_turn(&fleet, "hi", &source)) {
+        running.finish().ok();
+    }
+    assert_eq!(caches(host), 1);
+
+    fleet.run(["schedule", "add", "nightly", "hi", "--every", "24h", "--repo", &url]).ok();
+    fleet.run(["job", "prune"]).ok();
+    assert_eq!([laptop, host].map(caches), [0, 1]);
+    fleet.run(["schedule", "remove", "nightly"]).ok();
+    fleet.run(["job", "prune"]).ok();
+    assert_eq!(caches(host), 0);
+
+    // The run is due at once, and waits for the host's one slot while the repository moves on.
+    fleet.configure("[defaults]\nslots = 1");
+    fleet.run(["turn", "run", "gate: busy"]).ok();
+    fleet.model.wait_at("busy", 1);
+    fleet.run(["deferred", "create", "run: cat README.md\noutput:", "--repo", &url]).ok();
+    laptop.sh("cd origin; echo later >README.md; git -c user.name=T -c user.email=t@example.com commit -qam later");
+    fleet.model.release("busy");
+    assert!(answers(&job(&fleet, "wait", &[]).ok())[0].contains("later"));
 }

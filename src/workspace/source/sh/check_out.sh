@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2034,SC2154
 # Makes a task's worktree from the cache. `origin` is the repository's URL, if it has one.
 
 # Gives the task $1 a worktree of the commit or snapshot $2, and reports its path. $3 is the folder in
@@ -27,7 +27,7 @@ configure_cache() {
 [alias]
 lfs = "!sh \"$(git config lfs.storage)/stand-in.sh\""
 [filter "lfs"]
-process = git lfs filter-process
+process = "sh \"$(git config lfs.storage)/stand-in.sh\" filter-process"
 required = true
 [submodule]
 active = .
@@ -62,6 +62,11 @@ fill_checkout() (
     links=$(to_lines <"$scratch/list" | sed -n 's/^160000 \([0-9a-f]*\) 0	/\1 /p')
   fi
   [ -z "$staged" ] || git read-tree --reset "$staged"
+  if [ -f .gitattributes ] && grep -q filter=lfs .gitattributes; then
+    # git runs the filter on each file that is as new as the index, which a read-only sandbox cannot do.
+    sleep 1
+    optional git update-index -q --refresh --force-write-index
+  fi
   git_dir=$(git rev-parse --absolute-git-dir)
   if [ -z "$head" ]; then
     git symbolic-ref HEAD "refs/heads/task-${task##*/}"

@@ -52,7 +52,8 @@ fetch_commit() {
 complete_commit() (
   if [ -n "$(list_missing_lfs "$2")" ]; then
     server=$(git config --blob "$2:.lfsconfig" lfs.url 2>/dev/null) || server=
-    remote_git -c "remote.source.url=$1" ${server:+-c "lfs.url=$server"} lfs fetch source "$2" ||
+    # With GIT_DIR set, git-lfs takes our storage for that of a remote on this machine.
+    (unset GIT_DIR && remote_git -c safe.bareRepository=all -c "remote.source.url=$1" ${server:+-c "lfs.url=$server"} lfs fetch source "$2") ||
       report_missing "the content of LFS files in ${within:-the repository}"
   fi
   git cat-file -e "$2:.gitmodules" 2>/dev/null || return 0

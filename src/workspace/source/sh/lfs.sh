@@ -1,83 +1,114 @@
-# shellcheck shell=sh
-# Stands in for `git lfs filter-process` and `git lfs smudge` on a host without git-lfs. It lies in the
-# cache's LFS storage, and never uses the network. It has to be a filter process, since the account's
-# own settings may name one, and git would then ignore a simpler filter.
+# shellcheck shell=sh disable=SC2059
+# Stands in for `git lfs filter-process` and `git lfs smudge` where git-lfs cannot run: on a host without
+# it, and in the agent's sandbox, where it may be unable to write any file. It lies in the cache's LFS
+# storage, and never uses the network. It has to be a filter process, since the account's own settings
+# may name one, and git would then ignore a simpler filter.
 set -e
 storage=${0%/*}
-# The storage is read-only in the agent's sandbox.
-input=$(mktemp "$storage/input.XXXXXX" 2>/dev/null || mktemp)
-trap 'rm -f "$input"' EXIT
+copy=/dev/null
+if [ -w "$storage" ]; then
+  if command -v git-lfs >/dev/null; then exec git-lfs "$@"; fi
+  copy=$(mktemp "$storage/copy.XXXXXX")
+  trap 'rm -f "$copy"' EXIT
+fi
 
-size_of() { echo $(($(wc -c <"$1"))); }
-
-content_path() { echo "$storage/objects/$(echo "$1" | sed 's|^\(..\)\(..\)|\1/\2/&|')"; }
-
-# Sets `output` to the file that has the result of the command $1 for the file `input`.
-convert() {
-  output=$input oid=
-  size=$(size_of "$input")
-  if [ "$size" -lt 1024 ] && head -n 1 "$input" | grep -q '^version https://git-lfs'; then
-    oid=$(sed -n 's/^oid sha256:\([0-9a-f]\{64\}\)$/\1/p' "$input")
-  fi
-  if [ "$1" = smudge ]; then
-    if [ -n "$oid" ] && [ -f "$(content_path "$oid")" ]; then output=$(content_path "$oid"); fi
-  elif [ -z "$oid" ] && [ "$size" != 0 ]; then
-    oid=$(sha256sum <"$input" 2>/dev/null || shasum -a 256 <"$input")
-    oid=${oid%% *}
-    if [ "${input%/*}" = "$storage" ]; then
-      content=$(content_path "$oid")
-      mkdir -p "${content%/*}"
-      mv -f "$input" "$content"
-    fi
-    printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %s\n' "$oid" "$size" >"$input"
-  fi
+# Prints the path of the content that the pointer on stdin names, or nothing if it is no pointer.
+find_content() {
+  sed -n -e '1{/^version https:..git-lfs/!q;}' -e 's|^oid sha256:\(\(..\)\(..\)[0-9a-f]\{60\}\)$|objects/\2/\3/\1|p'
 }
 
-# Reads git's packets into `input`, up to a flush. A read from a pipe can give less than was asked for.
-read_packets() {
-  : >"$input"
-  wanted=0 got=0
-  while length=$(dd bs=1 count=4 2>/dev/null) && [ "$length" != 0000 ]; do
-    [ -n "$length" ] || exit 0
-    wanted=$((wanted + 0x$length - 4))
-    while [ "$got" -lt "$wanted" ]; do
-      dd bs=$((wanted - got)) count=1 2>/dev/null >>"$input"
-      before=$got got=$(size_of "$input")
-      [ "$got" -gt "$before" ] || exit 1
-    done
+# Sets `length` to the size of git's next packet, which is 0 for a flush.
+read_length() {
+  length=$(dd bs=1 count=4 2>/dev/null)
+  [ -n "$length" ] || exit 0
+  length=$((0x$length > 4 ? 0x$length - 4 : 0))
+}
+
+copy_bytes() { dd bs="$length" count=1 iflag=fullblock 2>/dev/null; }
+
+# Prints the packets from the current one up to a flush, and adds their size to `size`.
+copy_packets() {
+  while [ "$length" != 0 ]; do
+    copy_bytes
+    size=$((size + length))
+    read_length
   done
 }
+
+read_lines() { read_length && size=0 && lines=$(copy_packets); }
 
 write_lines() {
   for line; do printf '%04x%s\n' $((${#line} + 5)) "$line"; done
   printf 0000
 }
 
-write_output() {
-  left=$(size_of "$output")
+# Replies with the $1 bytes on stdin.
+write_content() {
+  write_lines status=success
+  left=$(($1))
   while [ "$left" -gt 0 ]; do
     length=$((left < 65516 ? left : 65516))
     printf %04x $((length + 4))
-    dd bs=$length count=1 2>/dev/null
+    copy_bytes
     left=$((left - length))
-  done <"$output"
-  printf 0000
+  done
+  printf 00000000
+}
+
+write_file() { write_content "$(wc -c <"$1")" <"$1"; }
+
+# Reads a file's content, and answers the command $1. A first packet that is small enough for a pointer is
+# kept in `start`, as a format for printf.
+convert() {
+  read_length
+  start='' size=0
+  if [ "$length" -gt 0 ] && [ "$length" -lt 1024 ]; then
+    start=$(copy_bytes | od -An -v -to1 | tr -d '\n' | sed -e 's/ *$//' -e 's/  */\\/g')
+    size=$length
+    read_length
+  fi
+  content=$(printf "$start" | find_content)
+  if [ "$length" = 0 ] && [ "$1" = smudge ] && [ -f "$storage/$content" ]; then
+    write_file "$storage/$content"
+  elif [ "$length" = 0 ] && { [ "$1" = smudge ] || [ -n "$content" ] || [ "$size" = 0 ]; }; then
+    printf "$start" | write_content "$size"
+  elif [ "$1" = smudge ]; then
+    [ "$copy" != /dev/null ] || exit 1
+    { printf "$start" && copy_packets; } >"$copy"
+    write_file "$copy"
+  else
+    clean
+  fi
+}
+
+clean() {
+  hasher='shasum -a 256'
+  if command -v sha256sum >/dev/null; then hasher=sha256sum; fi
+  found=$({ { printf "$start" && copy_packets && printf '%s ' "$size" >&3; } | tee "$copy" | $hasher; } 3>&1)
+  size=${found%% *} found=${found#* }
+  pointer=$(printf 'version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %s' "${found%% *}" "$size")
+  if [ "$copy" != /dev/null ]; then
+    [ $(($(wc -c <"$copy"))) = "$size" ] || exit 1
+    content=$storage/$(echo "$pointer" | find_content)
+    mkdir -p "${content%/*}"
+    mv -f "$copy" "$content"
+  fi
+  echo "$pointer" | write_content $((${#pointer} + 1))
 }
 
 case $1 in
-  smudge) cat >"$input" && convert smudge && cat "$output" ;;
+  smudge)
+    pointer=$(cat)
+    content=$storage/$(echo "$pointer" | find_content)
+    if [ -f "$content" ]; then cat "$content"; else echo "$pointer"; fi
+    ;;
   filter-process)
-    read_packets
+    read_lines
     write_lines git-filter-server version=2
-    read_packets
+    read_lines
     write_lines capability=clean capability=smudge
-    while read_packets; do
-      read -r request <"$input"
-      read_packets
-      convert "${request#command=}"
-      write_lines status=success
-      write_output
-      write_lines
+    while read_lines; do
+      case $lines in command=clean*) convert clean ;; *) convert smudge ;; esac
     done
     ;;
   *) echo 'git-lfs is not installed' >&2 && exit 1 ;;

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154
+# shellcheck shell=sh disable=SC2030,SC2031,SC2154
 # Records a checkout on this machine as commits in `$cache`, which borrows the checkout's objects.
 # The checkout is only read. A snapshot is a commit of the working files. Its parent is a commit of
 # the index, and the parent of that is HEAD.

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC2086
+# shellcheck shell=sh disable=SC2046,SC2086,SC2154
 # A host's half of a transfer. Each list that it prints ends with an empty line.
 #
 #   it prints the commits that it has, and reads a pack
