@@ -128,7 +128,10 @@ fn serve_briefly(command: &mut Command) -> FinishedCommand {
 }
 
 fn check(page: &str, toybox: InstalledToybox) -> TestFleet {
-    let fleet = example_fleet(toybox);
+    check_on(example_fleet(toybox), page)
+}
+
+fn check_on(fleet: TestFleet, page: &str) -> TestFleet {
     for (line, run) in run_page(&fleet, page) {
         run.exits(
             line.split_once("# exits ").map_or(0, |(_, status)| status[..1].parse().unwrap()),
@@ -148,24 +151,25 @@ fn the_readme_works_on_bare_hosts() {
 
 #[test]
 fn the_guide_to_changes_makes_real_changes() {
-    let fleet = check("docs/changes.md", InstalledToybox::None);
+    let fleet = example_fleet(InstalledToybox::Builtin);
+    let github = testbed::GitHub::start(&fleet);
+    for name in ["acme/api", "acme/web"] {
+        github.import(name, &fleet.hosts[0].workspace());
+    }
+    fleet.hosts.iter().for_each(|host| drop(host.script("bin/cargo", "grep serde Cargo.toml")));
+    fleet
+        .controller
+        .sh("git config --global user.name Me; git config --global user.email me@example.com");
+    let fleet = check_on(fleet, "docs/changes.md");
+    assert_eq!(github.pull_requests().len(), 2);
+    assert_eq!(github.git("acme/web", "diff --name-only main serde-2"), "CHANGELOG.md\nCargo.toml");
     for host in fleet.hosts.iter() {
-        assert_eq!(
-            host.sh("git -C origin show --format= --name-only serde-2"),
-            "CHANGELOG.md\nCargo.toml"
-        );
+        assert_eq!(host.sh("git -C origin show --format= --name-only serde-2"), "Cargo.toml");
         assert_eq!(host.sh("git -C repo status --short"), "");
     }
     assert!(fleet.controller.read("repo/fix").contains("/worktrees/"));
-    assert_eq!(fleet.model.count("Fix the flaky test"), 5);
-    let branches: String = fleet
-        .hosts
-        .iter()
-        .map(|host| {
-            host.sh("git -C repo log --branches='backlog*' --not main --format= --name-only")
-        })
-        .collect();
-    assert!(branches.contains("CONFIG.md") && branches.contains("src/lib.rs"), "{branches}");
+    let merged = fleet.controller.sh("git -C repo diff --name-only main backlog");
+    assert_eq!(merged, "CONFIG.md\nsrc/lib.rs");
 }
 
 #[test]

@@ -131,12 +131,13 @@ impl TaskFolder {
 
     /// Fails unless the turn ended `ok`. `verb` is what is then not done, as in "not pushed".
     pub(super) fn require_ok(&self, verb: &str) -> Result<(), Fault> {
-        let reason = match self.status {
-            Status::Ok => return Ok(()),
-            status if status.is_final() => format!("the turn ended as {status}"),
-            _ => "the turn is not known to have ended".to_owned(),
-        };
-        Err(Fault::new(FaultCode::NotStarted, format!("not {verb}: {reason}")))
+        let refusal =
+            |reason: &str| Fault::new(FaultCode::NotStarted, format!("not {verb}: {reason}"));
+        match self.status {
+            Status::Ok => Ok(()),
+            status if status.is_final() => Err(refusal(&format!("the turn ended as {status}"))),
+            _ => Err(refusal("the turn is not known to have ended").hint(hint![JobWait, " first"])),
+        }
     }
 }
 
@@ -193,6 +194,7 @@ impl JobManager {
             PatchDetail::ForDisplay(limit) => PatchForm::Stored(limit),
             PatchDetail::Exact => PatchForm::Complete(PATCH_LIMIT),
         };
+        let selection = &selection.clone().without_unstarted_losers();
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
             let diff = Box::pin(workspace::diff(folder.address(&context), form)).await;
             let diff = folder.or_unchanged(diff)?;
@@ -225,6 +227,7 @@ impl JobManager {
             return self.diff(&selection, detail).await;
         }
         self.refresh(&mut selection).await?;
+        let selection = selection.without_unstarted_losers();
         let winners = self.find_winners(&selection).await?;
         let mut report = self.without_reporting().diff(&selection, detail).await?;
         for (entry, turn) in report.entries.iter_mut().zip(&selection.turns) {

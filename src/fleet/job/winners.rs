@@ -15,6 +15,20 @@ impl JobSelection {
     pub(super) fn is_race(&self) -> bool {
         self.turns.iter().any(|turn| turn.plan.race().is_some())
     }
+
+    /// Drops the attempts that `--first` has canceled before their prompt was sent, unless none is left.
+    pub(super) fn without_unstarted_losers(mut self) -> Self {
+        let has_work = |turn: &JournalTurn| {
+            let is_unstarted = turn.outcome.is_unsent() || turn.result().cwd.is_none();
+            let is_first_turn = turn.plan.request_id == self.job.request_id;
+            let is_loser = turn.plan.race().is_some() && turn.outcome.status == Status::Canceled;
+            !(is_loser && is_first_turn && is_unstarted)
+        };
+        if self.turns.iter().any(has_work) {
+            self.turns.retain(has_work);
+        }
+        self
+    }
 }
 
 impl JobManager {

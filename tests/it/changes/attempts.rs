@@ -15,7 +15,7 @@ fn the_first_attempt_to_succeed_cancels_the_others_and_stands_for_the_job() {
     let laptop = clone(&fleet);
     let prompt =
         "@host1 gate: never\n@host2 gate: go\n@host2 write: fix {host}\n@host3 write: wrong x";
-    let options = ["--attempts", "4", "--spread", "--first", "--verify", "test -f fix"];
+    let options = ["--attempts", "3", "--spread", "--first", "--verify", "test -f fix"];
     let command = [&["turn", "run", prompt, "--wait", "--jsonl"], &WRITE[..], &options].concat();
     let mut running = fleet.spawn(command);
     running.event(|event| event["type"] == "result" && event["host"] == "host3");
@@ -24,10 +24,9 @@ fn the_first_attempt_to_succeed_cancels_the_others_and_stands_for_the_job() {
     running.finish().ok();
 
     let shown = job(&fleet, "wait", &[]).ok();
-    assert_eq!(each(&shown, "/host"), ["host1", "host2", "host3", "host1"]);
-    assert_eq!(shown.statuses(), ["canceled", "ok", "failed", "canceled"]);
-    assert_eq!(winners(&shown), [false, true, false, false]);
-    assert_eq!(fleet.model.turns().len(), 3, "the attempt that waited for a slot is never sent");
+    assert_eq!(each(&shown, "/host"), ["host1", "host2", "host3"]);
+    assert_eq!(shown.statuses(), ["canceled", "ok", "failed"]);
+    assert_eq!(winners(&shown), [false, true, false]);
     job(&fleet, "wait", &["--task", "3"]).exits(1);
     fleet.run(["job", "wait", "last"]).ok().warns("host2/2 has won");
 
@@ -45,6 +44,12 @@ fn the_first_attempt_to_succeed_cancels_the_others_and_stands_for_the_job() {
     // A loser that is named can still be continued.
     job(&fleet, "reply", &["write: fix late", "--wait", "--task", "3"]).ok();
     assert_eq!(winners(&job(&fleet, "show", &[]))[1], true);
+
+    // The attempts that wait for a slot are never sent.
+    let queued = turn(&fleet, "hi", &["-H", "host2", "--attempts", "3", "--first"]).ok();
+    assert_eq!(queued.statuses(), ["ok", "canceled", "canceled"]);
+    assert_eq!(fleet.model.count("hi"), 1);
+    assert_eq!(each(&job(&fleet, "diff", &["--stat"]).ok(), "/task"), ["1"]);
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod prune;
 mod publish;
 mod review;
 mod source;
+mod stories;
 mod tasks;
 mod worktrees;
 mod writers;
