@@ -61,7 +61,13 @@ fn a_bare_host_gets_the_controllers_codex_and_an_upgrade_disturbs_no_turn() {
         let nowhere = ["install", "--codex", "--codex-releases", "file:///nonexistent"];
         fleet.run([&nowhere, more].concat()).ok()
     };
+    fleet.model.require_login(host);
+    fleet.model.release("CODE-host1");
+
+    // These three commands are the whole set-up of a new machine.
     install(&[]).prints(&format!("installed Codex {CODEX}"));
+    fleet.run(["login"]).ok().warns("CODE-host1");
+    fleet.run(["preflight"]).ok().prints("logged in with chatgpt");
 
     fleet.run(["turn", "run", "gate: upgraded\nrun: command -v rg\noutput:"]).ok();
     fleet.model.wait_at("upgraded", 1);
