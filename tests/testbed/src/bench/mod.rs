@@ -66,6 +66,8 @@ enum BenchmarkName {
     Resident,
     /// 200 tasks of uneven length on 10 hosts
     Schedule,
+    /// 200 tasks of uneven length on 10 hosts, one of them ten times slower
+    Rebalance,
     /// `--from` to 8 hosts that are 80 ms away, beside git push and rsync, on the repository that BENCH_REPOSITORY names
     From,
     /// An inventory of 10,000 hosts
@@ -91,6 +93,7 @@ impl BenchArgs {
                 BenchmarkName::Collect => work::collect,
                 BenchmarkName::Resident => work::resident,
                 BenchmarkName::Schedule => work::schedule,
+                BenchmarkName::Rebalance => work::rebalance,
                 BenchmarkName::From => source::from,
                 BenchmarkName::Inventory => scale::inventory,
             };

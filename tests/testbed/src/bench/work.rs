@@ -131,6 +131,41 @@ pub fn schedule(bench: &BenchArgs, report: &mut BenchReport) {
     report.goal(&what, sample.wall / ideal, BenchGoal::AtMost(SCHEDULE_GOAL));
 }
 
+/// The same tasks on 10 hosts with one slot each, where the model takes ten times as long for the first
+/// host. The ideal is the sum of the lengths over 9.1 hosts. The list runs twice: with `--wait`, and
+/// left in the hosts' queues and then followed by `job wait`, which must move what is queued.
+pub fn rebalance(bench: &BenchArgs, report: &mut BenchReport) {
+    let hosts = bench.size(10, 2);
+    let tasks = bench.size(200, 8);
+    let lengths = lengths(tasks, bench.size(4000, 200));
+    let ideal = lengths.iter().sum::<usize>() as f64 / (hosts as f64 - 0.9) / 1e3;
+    let fleet = fleet(hosts, InstalledToybox::Builtin);
+    fleet.configure("[defaults]\nslots = 1");
+    fleet.run(["turn", "run", "say: warm", "--wait"]).ok();
+
+    let work = format!("{tasks} tasks on {hosts} hosts, one ten times slower");
+    for (name, line) in [
+        ("turn run --wait", r#""$@" turn run --tasks tasks --wait"#),
+        ("turn run, job wait", r#""$@" turn run --tasks tasks >/dev/null && "$@" job wait last"#),
+    ] {
+        let prompts: Vec<_> = (0..tasks).map(|number| format!("task {number} of {name}")).collect();
+        for (prompt, ms) in prompts.iter().zip(&lengths) {
+            fleet.model.script(prompt, &format!("sleep: {ms}\n@host1 sleep: {}", 9 * ms));
+        }
+        fleet.controller.write("tasks", prompts.join("\n"));
+        let [program, inventory] =
+            [paths::codex_fleet(), fleet.inventory.clone()].map(|path| path.display().to_string());
+        let words = ["sh", "-c", line, "sh", &program, "-i", &inventory, "--json"];
+        let sample = TimedCommand::new(name, &fleet, &words)
+            .all_ok(tasks)
+            .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1))
+            .measure();
+        report.figure(&work, name, sample);
+        let what = format!("{work}, by `{name}`: time against the ideal {ideal:.1} s");
+        report.goal(&what, sample.wall / ideal, BenchGoal::AtMost(SCHEDULE_GOAL));
+    }
+}
+
 fn lengths(tasks: usize, shortest: usize) -> Vec<usize> {
     let mut random = fastrand::Rng::with_seed(1);
     (0..tasks).map(|_| random.usize(shortest..=5 * shortest)).collect()
