@@ -1,62 +1,24 @@
 //! Injects faults at random points of starting, waiting and collecting. It then checks, at the model and
-//! on the hosts, that no prompt was sent twice, no result was lost and no status was false.
+//! on the hosts, that no step was done twice, no result was lost and no status was false.
 //!
 //! `SOAK_FAULTS` sets the number of faults and `SOAK_SEED` the seed. `make soak` runs it at length.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+mod faults;
 
-use serde_json::Value;
-use testbed::{
-    FleetBuilder, InstalledToybox, IsolatedHost, RunningCommand, Signal, TestFleet, TestHost,
-    TransportKind, eventually,
-};
+use std::collections::{BTreeMap, HashSet};
 
+use serde_json::{Value, json};
+use testbed::eventually;
+
+use self::faults::{FaultyFleet, entries};
 use crate::common::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum InjectedFault {
-    KillController,
-    CutLink,
-    FreezeLink,
-    KillToybox,
-    KillRunner,
-    KillCodex,
-    StopController,
-    FillHostDisk,
-    FillControllerDisk,
-    Reboot,
-    Rename,
-}
-
-use InjectedFault::*;
-
-const FAULTS: [InjectedFault; 11] = [
-    KillController,
-    CutLink,
-    FreezeLink,
-    KillToybox,
-    KillRunner,
-    KillCodex,
-    StopController,
-    FillHostDisk,
-    FillControllerDisk,
-    Reboot,
-    Rename,
-];
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const WITH_RUNNERS: [&str; 2] = ["-H", "host[1-2]"];
 
 struct SoakRun {
-    fleet: TestFleet,
-    /// One for each host.
-    machines: Vec<IsolatedHost>,
-    laptop: IsolatedHost,
-    random: fastrand::Rng,
-    /// How long a round takes without faults. Faults are spread over this time.
-    round_time: Duration,
-    /// How many faults of each kind hit a live target, in each step.
-    injected: BTreeMap<(&'static str, InjectedFault), usize>,
+    faulty: FaultyFleet,
+    /// Names the round's job, intent or schedule, and is its answer.
+    name: String,
     endings: BTreeMap<String, usize>,
 }
 
@@ -66,219 +28,234 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let fleet =
-        FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).hosts(3).relays().start();
-    fleet.configure("[hosts.host3]\ntoybox = 'none'");
-    let machines = fleet.hosts.iter().map(IsolatedHost::of).collect();
-    let laptop = IsolatedHost::of(&fleet.controller);
-    let began = Instant::now();
-    turn(&fleet, "stream: 5 20", &[]).ok();
-    let random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
-    let mut soak = SoakRun {
-        fleet,
-        machines,
-        laptop,
-        random,
-        round_time: began.elapsed(),
-        injected: BTreeMap::new(),
-        endings: BTreeMap::new(),
-    };
-
+    let faulty = FaultyFleet::start(setting("SOAK_SEED", 1));
+    let mut soak = SoakRun { faulty, name: String::new(), endings: BTreeMap::new() };
+    let kinds = [SoakRun::job, SoakRun::repair, SoakRun::list, SoakRun::intent, SoakRun::schedule];
     let mut round = 0;
-    while soak.injected.values().sum::<usize>() < setting("SOAK_FAULTS", 20) as usize || round < 3 {
+    while soak.faulty.fault_count() < setting("SOAK_FAULTS", 20) as usize || round < kinds.len() {
+        soak.name = format!("round-{round}");
+        kinds[round % kinds.len()](&mut soak);
+        soak.faulty.fleet.wait_until_idle();
         round += 1;
-        if round % 3 == 0 { soak.queue(round) } else { soak.job(round) }
     }
-    println!("{round} rounds");
-    for ((step, fault), count) in &soak.injected {
-        println!("{fault:?} during {step}: {count}");
-    }
+    println!("{round} rounds, {} faults", soak.faulty.fault_count());
+    soak.faulty.print_faults();
     println!("endings: {:#?}", soak.endings);
 }
 
 impl SoakRun {
-    fn job(&mut self, round: usize) {
-        let id = format!("round-{round}");
-        let prompt = format!("stream: 5 20\nsay: round {round}");
-        let mut start = vec!["turn", "run", &prompt, "--request-id", &id];
-        start.extend(if self.random.bool() { &["--wait"][..] } else { &["-H", "host[1-2]"] });
-        let mut seen = self.run_with_faults("start", &start);
-        seen.extend(self.run_with_faults("wait", &["job", "wait", &id]));
-        // After any trouble, a user runs the same command again.
-        seen.extend(self.run_with_faults("start", &start));
-        seen.extend(self.run_with_faults("wait", &["job", "wait", &id]));
-        self.fleet.run(&start);
-
-        self.fleet.wait_until_idle();
-        let last = self.fleet.run(["job", "wait", &id, "--json"]);
-        for entry in last.results() {
-            let host = self.fleet.host(entry["host"].as_str().unwrap());
-            self.check_promises(host, &prompt, &entry, &seen);
-            let ending = format!("{} {}", entry["status"], entry["error"]["code"]);
-            *self.endings.entry(ending).or_default() += 1;
+    fn job(&mut self) {
+        let prompt = format!("stream: 5 20\nsay: {}", self.name);
+        for last in self.repeat_request("job", 1, &[&prompt]) {
+            let is_answered = last["result"]["finalMessage"] == self.name;
+            assert!(is_answered || last["status"] != "ok", "{last}");
         }
-        self.fleet.wait_until_idle();
     }
 
-    fn queue(&mut self, round: usize) {
-        let id = format!("round-{round}");
-        let prompt = format!("stream: 5 20\nsay: round {round}");
-        let create = ["-H", "host[1-2]", "deferred", "create", &prompt, "--id", &id];
-        let collect = ["-H", "host[1-2]", "deferred", "collect"];
-        self.run_with_faults("start", &create);
-        self.fleet.run(create).ok();
-        let mut seen = self.run_with_faults("collect", &collect);
-        let read = ["-H", "host[1-2]", "deferred", "read", &id, "--json"];
-        let has_ended = |status: &String| status == "completed" || status == "failed";
-        eventually("the intents have ended", || {
-            each(&self.fleet.run(read), "/result/intent/status").iter().all(has_ended)
+    /// The prompt meets a limit, the agent goes on after it, and `--verify` fails until a repair.
+    fn repair(&mut self) {
+        let name = self.name.clone();
+        let prompt = format!("write: a {name}\nfail: plan=1000");
+        let verify = format!(
+            "echo >>checks; test -f b || {{ printf 'write: b x\\nsay: {name}\\n'; false; }}"
+        );
+        let options = ["--verify", &verify, "--repair", "2", "--on-limit", "wait"];
+        for last in self.repeat_request("repair", 3, &[&[&*prompt][..], &options, &WRITE].concat())
+        {
+            let host = self.faulty.fleet.host(last["host"].as_str().unwrap());
+            let checks = host.sh("cd repo; cat checks 2>/dev/null | wc -l; rm -f a b checks");
+            assert!(["0", "1", "2"].contains(&&*checks), "--verify ran {checks} times: {last}");
+            if last["status"] == "ok" {
+                let rounds = last["result"]["rounds"].as_array().unwrap();
+                let kinds: Vec<_> = rounds.iter().map(|round| &round["kind"]).collect();
+                assert_eq!(json!(kinds), json!(["prompt", "resume", "repair"]), "{last}");
+            }
+        }
+    }
+
+    /// Starts a job with a request id, and repeats the command as a user would after any trouble. Each
+    /// host's task has `steps` prompts. Returns how the tasks ended.
+    fn repeat_request(&mut self, kind: &'static str, steps: usize, options: &[&str]) -> Vec<Value> {
+        let id = self.name.clone();
+        let mut start = [&["turn", "run", "--request-id", &id], options].concat();
+        start.extend(if self.faulty.random.bool() { &["--wait"][..] } else { &WITH_RUNNERS });
+        let wait = ["job", "wait", &id];
+        let turns_before = self.faulty.fleet.model.turns().len();
+        let mut seen = Vec::new();
+        for (args, turns) in [(&start[..], steps), (&wait, 1), (&start, 1)] {
+            let earlier_turns = self.faulty.fleet.model.turns().len();
+            let printed = self.faulty.run(kind, turns, args);
+            let sent = self.faulty.fleet.model.turns().split_off(earlier_turns);
+            for entry in printed.iter().filter(|entry| is_unsent(entry)) {
+                let has_started =
+                    sent.iter().any(|turn| entry["host"] == turn.host && turn.prompt == options[0]);
+                assert!(!has_started, "it had started: {entry}");
+            }
+            seen.extend(printed);
+        }
+        let fleet = &self.faulty.fleet;
+        fleet.run(&start);
+        fleet.wait_until_idle();
+        let ended = fleet.run([&wait[..], &["--json"]].concat()).results();
+        let turns = fleet.model.turns().split_off(turns_before);
+        for last in &ended {
+            let sent = turns.iter().filter(|turn| last["host"] == turn.host);
+            let sent: Vec<_> = sent.map(|turn| &turn.prompt).collect();
+            let distinct = sent.iter().collect::<HashSet<_>>().len();
+            assert_eq!(distinct, sent.len(), "a step was sent twice: {sent:#?}, {last}");
+            assert!(sent.len() == steps || last["status"] != "ok", "{sent:#?}, {last}");
+            let earlier = seen.iter().filter(|entry| entry["host"] == last["host"]);
+            self.check_ending(kind, &id, last, earlier);
+        }
+        ended
+    }
+
+    /// A list on a slow host and a fast one, with two followers.
+    fn list(&mut self) {
+        let name = self.name.clone();
+        let slow_ms = 1500 + 3 * self.faulty.turn_time.as_millis();
+        let prompts: Vec<_> = (1..=3).map(|task| format!("{name}-task-{task}")).collect();
+        for prompt in &prompts {
+            self.faulty
+                .fleet
+                .model
+                .script(prompt, &format!("@host1 sleep: {slow_ms}\nsay: {prompt}"));
+        }
+        self.faulty.fleet.controller.write("tasks", prompts.join("\n"));
+        let title = format!("list {name}.");
+        let mut start = vec!["turn", "run", "--tasks", "tasks", "--title", &title];
+        start.extend(
+            WITH_RUNNERS.into_iter().chain((self.faulty.random.u8(..3) == 0).then_some("--wait")),
+        );
+        let mut seen = self.faulty.run("list", 0, &start);
+        let listed = self.faulty.fleet.run(["job", "list", "--json", "--search", &title]).json();
+        // The command may have died before it journaled the job.
+        let Some(id) = listed["jobs"][0]["id"].as_str() else { return };
+        let wait = ["job", "wait", id];
+        let second_follower = self.faulty.spawn(&wait);
+        seen.extend(self.faulty.run("list", 4, &wait));
+        seen.extend(entries(second_follower));
+
+        let fleet = &self.faulty.fleet;
+        fleet.run(wait);
+        fleet.run(["job", "retry", id]);
+        let ended = fleet.run(["job", "wait", id, "--json"]).results();
+        let history = fleet.run(["job", "show", id, "--history", "--json"]);
+        let moves = each(&history, "/result/movedTo").into_iter().filter(|to| !to.is_empty());
+        *self.endings.entry("list: moves".to_owned()).or_default() += moves.count();
+        assert_eq!(ended.len(), prompts.len(), "{history:?}");
+        for (last, prompt) in ended.iter().zip(&prompts) {
+            let sent = self.faulty.fleet.model.count(prompt);
+            assert!(sent <= 1, "{prompt} was sent twice: {history:?}");
+            let is_answered = sent == 1 && last["result"]["finalMessage"] == **prompt;
+            assert!(is_answered || last["status"] != "ok", "{history:?}");
+            let earlier = seen.iter().filter(|entry| entry["task"] == last["task"]);
+            self.check_ending("list", prompt, last, earlier);
+        }
+        self.faulty.fleet.wait_until_idle();
+        self.faulty.fleet.run(["job", "prune", id]).ok();
+    }
+
+    fn intent(&mut self) {
+        let id = self.name.clone();
+        let prompt = format!("stream: 5 20\nsay: {id}");
+        let create = [&WITH_RUNNERS[..], &["deferred", "create", &prompt, "--id", &id]].concat();
+        self.faulty.run("intent", 1, &create);
+        self.faulty.fleet.run(create).ok();
+        self.collect("intent", &prompt, Vec::new());
+    }
+
+    fn schedule(&mut self) {
+        let name = self.name.clone();
+        let prompt = format!("stream: 5 20\nsay: {name}");
+        let add = ["schedule", "add", &name, &prompt, "--every", "2s", "--sandbox", "read-only"];
+        let add = [&WITH_RUNNERS[..], &add].concat();
+        self.faulty.run("schedule", 1, &add);
+        self.faulty.fleet.run(add).ok();
+        let seen = self.faulty.run("schedule", 2, &queue_command("collect"));
+        eventually("each host has had a run", || self.runs().iter().all(|runs| !runs.is_empty()));
+        self.faulty.fleet.run([&WITH_RUNNERS[..], &["schedule", "remove", &name]].concat()).ok();
+        self.collect("schedule", &prompt, seen);
+    }
+
+    /// The intents of this round, for each host with runners.
+    fn runs(&self) -> Vec<Vec<Value>> {
+        let listed = self.faulty.fleet.run([&queue_command("list")[..], &["--json"]].concat()).ok();
+        let is_ours = |intent: &&Value| {
+            let rest = intent["id"].as_str().unwrap().strip_prefix(&self.name);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
+        };
+        let runs = |entry: Value| {
+            entry["result"]["intents"].as_array().unwrap().iter().filter(is_ours).cloned().collect()
+        };
+        listed.results().into_iter().map(runs).collect()
+    }
+
+    /// Collects the round's runs. `seen` has the entries of earlier collects.
+    fn collect(&mut self, kind: &'static str, prompt: &str, mut seen: Vec<Value>) {
+        let collect = queue_command("collect");
+        seen.extend(self.faulty.run(kind, 1, &collect));
+        let mut runs = Vec::new();
+        eventually("the runs have ended", || {
+            runs = self.runs();
+            runs.iter()
+                .flatten()
+                .all(|run| run["status"] != "pending" && run["status"] != "running")
         });
-        seen.extend(self.run_with_faults("collect", &collect));
-        seen.extend(self.run_with_faults("collect", &collect));
-        self.fleet.wait_until_idle();
-        seen.extend(self.fleet.run([&collect[..], &["--json"]].concat()).ok().results());
+        seen.extend(self.faulty.run(kind, 0, &collect));
+        let fleet = &self.faulty.fleet;
+        fleet.wait_until_idle();
+        seen.extend(fleet.run([&collect[..], &["--json"]].concat()).ok().results());
 
-        for last in self.fleet.run(read).ok().results() {
-            let host = last["host"].as_str().unwrap();
-            let status = &last["result"]["intent"]["status"];
-            let sent =
-                self.fleet.model.prompts(host).iter().filter(|sent| **sent == prompt).count();
-            assert!(
-                sent == 1 || (sent == 0 && status == "failed"),
-                "{id} was sent {sent} times: {last}"
-            );
-            let collected = seen
-                .iter()
-                .filter(|entry| entry["host"] == host)
-                .filter_map(|entry| entry["result"]["intents"].as_array());
-            let copies: Vec<_> =
-                collected.flatten().filter(|run| run["intent"]["id"] == id).collect();
-            assert!(!copies.is_empty(), "{id} of {host} was never collected: {seen:#?}");
-            assert!(
-                copies.iter().all(|run| run["intent"]["status"] == *status),
-                "a status was false: {copies:#?}"
-            );
-            *self.endings.entry(format!("intent {status}")).or_default() += 1;
+        for (host, runs) in ["host1", "host2"].into_iter().zip(runs) {
+            let sent = fleet.model.prompts(host).iter().filter(|sent| *sent == prompt).count();
+            let completed = runs.iter().filter(|run| run["status"] == "completed").count();
+            assert!((completed..=runs.len()).contains(&sent), "sent {sent} times: {runs:#?}");
+            let times: HashSet<_> = runs.iter().map(|run| &run["runAt"]).collect();
+            assert_eq!(times.len(), runs.len(), "one time had two runs: {runs:#?}");
+            let entries = seen.iter().filter(|entry| entry["host"] == host);
+            let collected = entries.filter_map(|entry| entry["result"]["intents"].as_array());
+            let collected: Vec<_> = collected.flatten().map(|run| &run["intent"]).collect();
+            for run in runs {
+                let mut copies = collected.iter().filter(|copy| copy["id"] == run["id"]).peekable();
+                assert!(copies.peek().is_some(), "{host} never gave {run}: {seen:#?}");
+                assert!(copies.all(|copy| copy["status"] == run["status"]), "{run}: {seen:#?}");
+                *self.endings.entry(format!("{kind}: {}", run["status"])).or_default() += 1;
+            }
         }
     }
 
-    fn check_promises(&self, host: &TestHost, prompt: &str, last: &Value, seen: &[Value]) {
-        let context = format!("{prompt:?} ended as {last}, after {seen:#?}");
-        let sent =
-            self.fleet.model.prompts(&host.name).iter().filter(|sent| *sent == prompt).count();
-        assert!(sent <= 1, "a prompt was sent twice: {context}");
-        let answer = prompt.rsplit("say: ").next().unwrap();
-        match last["status"].as_str().unwrap() {
-            "ok" => assert!(sent == 1 && last["result"]["finalMessage"] == answer, "{context}"),
-            "failed" => {}
-            _ => panic!("with the host in reach and idle, it must have ended: {context}"),
-        }
+    /// Checks a task's last entry against the hosts' records and the entries that were printed earlier.
+    fn check_ending<'a>(
+        &mut self,
+        kind: &str,
+        answer: &str,
+        last: &Value,
+        earlier: impl Iterator<Item = &'a Value>,
+    ) {
+        let earlier: Vec<_> = earlier.collect();
+        let context = format!("{answer} ended as {last}, after {earlier:#?}");
+        let has_ended = |entry: &Value| entry["status"] == "ok" || entry["status"] == "failed";
+        assert!(has_ended(last), "with the host in reach and idle, it must have ended: {context}");
+        let is_ours = |host: &&testbed::TestHost| kind == "list" || last["host"] == host.name;
         let recorded = format!(
             "cat .local/state/codex-fleet/runners/*/result.json 2>/dev/null | grep '\"status\":\"ok\"' | grep -c '\"{answer}\"' || true"
         );
+        let mut hosts = self.faulty.fleet.hosts.iter().filter(is_ours);
         assert!(
-            host.sh(&recorded) == "0" || last["status"] == "ok",
+            last["status"] == "ok" || hosts.all(|host| host.sh(&recorded) == "0"),
             "a recorded result was lost: {context}"
         );
-        for earlier in seen.iter().filter(|entry| entry["host"] == host.name && !is_unsent(entry)) {
-            let has_ended = earlier["status"] == "ok" || earlier["status"] == "failed";
-            assert!(
-                !has_ended || earlier["status"] == last["status"],
-                "a status was false: {context}"
-            );
+        for entry in earlier.into_iter().filter(|entry| has_ended(entry) && !is_unsent(entry)) {
+            assert_eq!(entry["status"], last["status"], "a status was false: {context}");
         }
+        let ending = format!("{kind}: {} {}", last["status"], last["error"]["code"]);
+        *self.endings.entry(ending).or_default() += 1;
     }
+}
 
-    /// Runs a command and injects faults while it runs. Returns the entries that it printed.
-    fn run_with_faults(&mut self, step: &'static str, args: &[&str]) -> Vec<Value> {
-        let turns_before = self.fleet.model.turns();
-        let limit = CONNECT_TIMEOUT.as_secs().to_string();
-        let mut running =
-            self.fleet.spawn([args, &["--jsonl", "--connect-timeout", &limit]].concat());
-        for _ in 0..2 {
-            // This sleep chooses the random point of the fault.
-            std::thread::sleep(self.round_time.mul_f64(self.random.f64().powi(2) / 2.0));
-            for _ in 0..3 {
-                let fault = FAULTS[self.random.usize(..FAULTS.len())];
-                let host = self.random.usize(..self.fleet.hosts.len());
-                if self.inject(fault, host, &running) {
-                    *self.injected.entry((step, fault)).or_default() += 1;
-                    break;
-                }
-            }
-        }
-        let run = running.finish();
-        assert!(!run.stderr.contains("panicked"), "{run:?}");
-        let events = run.stdout.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let entries: Vec<_> = events.filter(|event| event["type"] == "result").collect();
-        // The deferred queue starts turns by itself, so they cannot be blamed on this command.
-        let turns = if args.contains(&"deferred") {
-            turns_before.clone()
-        } else {
-            self.fleet.model.turns()
-        };
-        let new_turns = &turns[turns_before.len()..];
-        for entry in entries.iter().filter(|entry| is_unsent(entry)) {
-            assert!(
-                new_turns.iter().all(|turn| entry["host"] != turn.host),
-                "it had started: {entry}"
-            );
-        }
-        entries
-    }
-
-    fn inject(&mut self, fault: InjectedFault, host: usize, controller: &RunningCommand) -> bool {
-        let machine = &mut self.machines[host];
-        let host = &self.fleet.hosts[host];
-        let link = self.fleet.link(&host.name);
-        let is_running =
-            self.fleet.controller.processes().iter().any(|process| process.pid == controller.pid());
-        let kill = |words: &str| {
-            let victims: Vec<_> = host
-                .processes()
-                .into_iter()
-                .filter(|process| process.command.contains(words))
-                .collect();
-            victims.iter().for_each(|victim| victim.signal(Signal::KILL));
-            !victims.is_empty()
-        };
-        match fault {
-            KillToybox => return kill("toybox serve") | kill("toybox wait"),
-            KillRunner => return kill("toybox run"),
-            KillCodex => return kill("app-server"),
-            Reboot => return machine.reboot(),
-            Rename | FillHostDisk if host.processes().is_empty() => return false,
-            Rename => {
-                if self.random.bool() {
-                    machine.reboot();
-                }
-                machine.rename(&format!("renamed-{}", self.random.u32(..)));
-            }
-            FillHostDisk => fill_for_a_while(machine, self.round_time.mul_f64(self.random.f64())),
-            _ if !is_running => return false,
-            FillControllerDisk => {
-                fill_for_a_while(&mut self.laptop, self.round_time.mul_f64(self.random.f64()))
-            }
-            StopController => {
-                controller.signal(Signal::STOP);
-                // A third of the stops are longer than the limit on connecting.
-                std::thread::sleep(CONNECT_TIMEOUT.mul_f64(1.5 * self.random.f64()));
-                controller.signal(Signal::CONT);
-            }
-            KillController => controller.signal(Signal::KILL),
-            CutLink => link.cut(),
-            FreezeLink => {
-                link.freeze();
-                std::thread::sleep(self.round_time.mul_f64(self.random.f64()));
-                // Half the time the link resumes, and half the time the delayed data is lost.
-                if self.random.bool() {
-                    link.cut();
-                }
-            }
-        }
-        link.restore();
-        true
-    }
+fn queue_command(verb: &str) -> [&str; 4] {
+    [WITH_RUNNERS[0], WITH_RUNNERS[1], "deferred", verb]
 }
 
 /// Whether an entry says that its prompt was not sent, so that a repeat may send it.
@@ -288,10 +265,4 @@ fn is_unsent(entry: &Value) -> bool {
         || entry["status"] == "skipped"
         || entry["result"]["unsent"] == true
         || could_not_be_recorded
-}
-
-fn fill_for_a_while(machine: &mut IsolatedHost, time: Duration) {
-    machine.fill_disk();
-    std::thread::sleep(time);
-    machine.free_disk();
 }

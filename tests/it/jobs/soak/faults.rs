@@ -1,0 +1,185 @@
+//! Runs commands on a fleet, and injects faults into it at random points.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use testbed::{
+    FleetBuilder, InstalledToybox, IsolatedHost, RunningCommand, Signal, TestFleet, TransportKind,
+};
+
+use crate::common::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum InjectedFault {
+    KillController,
+    CutLink,
+    FreezeLink,
+    KillToybox,
+    KillRunner,
+    KillCodex,
+    StopController,
+    FillHostDisk,
+    FillControllerDisk,
+    Reboot,
+    Rename,
+}
+
+use InjectedFault::*;
+
+const FAULTS: [InjectedFault; 11] = [
+    KillController,
+    CutLink,
+    FreezeLink,
+    KillToybox,
+    KillRunner,
+    KillCodex,
+    StopController,
+    FillHostDisk,
+    FillControllerDisk,
+    Reboot,
+    Rename,
+];
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct FaultyFleet {
+    pub fleet: TestFleet,
+    pub random: fastrand::Rng,
+    /// How long a turn takes without faults.
+    pub turn_time: Duration,
+    /// One for each host.
+    machines: Vec<IsolatedHost>,
+    laptop: IsolatedHost,
+    /// How many faults of each kind hit a live target, in each step.
+    injected: BTreeMap<(&'static str, InjectedFault), usize>,
+}
+
+impl FaultyFleet {
+    /// Two hosts with runners, and a third without.
+    pub fn start(seed: u64) -> Self {
+        let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin)
+            .hosts(3)
+            .relays()
+            .start();
+        fleet.configure("[defaults]\nslots = 1\n[hosts.host3]\ntoybox = 'none'");
+        let machines = fleet.hosts.iter().map(IsolatedHost::of).collect();
+        let laptop = IsolatedHost::of(&fleet.controller);
+        let began = Instant::now();
+        turn(&fleet, "stream: 5 20", &[]).ok();
+        let random = fastrand::Rng::with_seed(seed);
+        Self {
+            fleet,
+            random,
+            turn_time: began.elapsed(),
+            machines,
+            laptop,
+            injected: BTreeMap::new(),
+        }
+    }
+
+    pub fn fault_count(&self) -> usize {
+        self.injected.values().sum()
+    }
+
+    pub fn print_faults(&self) {
+        for ((step, fault), count) in &self.injected {
+            println!("{fault:?} during {step}: {count}");
+        }
+    }
+
+    pub fn spawn(&self, args: &[&str]) -> RunningCommand {
+        let limit = CONNECT_TIMEOUT.as_secs().to_string();
+        self.fleet.spawn([args, &["--jsonl", "--connect-timeout", &limit]].concat())
+    }
+
+    /// Runs a command, and injects faults for about as long as `turns` turns take, also once the command
+    /// has left its work to the hosts. Returns the entries that it printed.
+    pub fn run(&mut self, step: &'static str, turns: usize, args: &[&str]) -> Vec<Value> {
+        let running = self.spawn(args);
+        // Starting Codex is most of a round's cost, so each turn gets several faults.
+        for _ in 0..turns + self.random.usize(1..=3) {
+            // This sleep chooses the random point of the fault.
+            let share = self.random.f64().powi(2) * turns.max(1) as f64 / 3.0;
+            std::thread::sleep(self.turn_time.mul_f64(share));
+            let mut faults = FAULTS;
+            self.random.shuffle(&mut faults);
+            let host = self.random.usize(..self.fleet.hosts.len());
+            if let Some(fault) =
+                faults.into_iter().find(|fault| self.inject(*fault, host, &running))
+            {
+                *self.injected.entry((step, fault)).or_default() += 1;
+            }
+        }
+        entries(running)
+    }
+
+    fn inject(&mut self, fault: InjectedFault, host: usize, controller: &RunningCommand) -> bool {
+        let machine = &mut self.machines[host];
+        let host = &self.fleet.hosts[host];
+        let link = self.fleet.link(&host.name);
+        let is_running = || {
+            self.fleet.controller.processes().iter().any(|process| process.pid == controller.pid())
+        };
+        let kill = |words: &str| {
+            let victims: Vec<_> = host
+                .processes()
+                .into_iter()
+                .filter(|process| process.command.contains(words))
+                .collect();
+            victims.iter().for_each(|victim| victim.signal(Signal::KILL));
+            !victims.is_empty()
+        };
+        match fault {
+            KillToybox => return kill("toybox serve") | kill("toybox wait"),
+            KillRunner => return kill("toybox run"),
+            KillCodex => return kill("app-server"),
+            Reboot => return machine.reboot(),
+            Rename | FillHostDisk if host.processes().is_empty() => return false,
+            Rename => {
+                if self.random.bool() {
+                    machine.reboot();
+                }
+                machine.rename(&format!("renamed-{}", self.random.u32(..)));
+            }
+            FillHostDisk => fill_for_a_while(machine, self.turn_time.mul_f64(self.random.f64())),
+            _ if !is_running() => return false,
+            FillControllerDisk => {
+                fill_for_a_while(&mut self.laptop, self.turn_time.mul_f64(self.random.f64()))
+            }
+            StopController => {
+                controller.signal(Signal::STOP);
+                // One stop in eight is longer than the limit on connecting.
+                std::thread::sleep(CONNECT_TIMEOUT.mul_f64(1.5 * self.random.f64().powi(3)));
+                controller.signal(Signal::CONT);
+            }
+            KillController => controller.signal(Signal::KILL),
+            CutLink | FreezeLink if host.processes().is_empty() => return false,
+            CutLink => link.cut(),
+            FreezeLink => {
+                link.freeze();
+                std::thread::sleep(self.turn_time.mul_f64(self.random.f64()));
+                // Half the time the link resumes, and half the time the delayed data is lost.
+                if self.random.bool() {
+                    link.cut();
+                }
+            }
+        }
+        link.restore();
+        true
+    }
+}
+
+/// Waits for a command that prints `--jsonl`, and returns its entries.
+pub fn entries(mut running: RunningCommand) -> Vec<Value> {
+    let run = running.finish();
+    assert!(!run.stderr.contains("panicked") && !run.stdout.contains("panicked"), "{run:?}");
+    let events = run.stdout.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    events.filter(|event| event["type"] == "result").collect()
+}
+
+fn fill_for_a_while(machine: &mut IsolatedHost, time: Duration) {
+    machine.fill_disk();
+    std::thread::sleep(time);
+    machine.free_disk();
+}
