@@ -28,9 +28,10 @@ impl JobManager {
 }
 
 impl JobSelection {
-    /// How the scheduler places each turn, or `None` if it is not this command's to send. A command
-    /// that waits gives a host only as many assigned tasks as it has slots, and pools the rest.
-    pub(super) fn placements(&self, until: FollowUntil) -> Vec<Option<TaskPlacement>> {
+    /// How the scheduler places each turn, or `None` if it is not this command's to send. A server
+    /// gives a host only as many assigned tasks as it has slots, and pools the rest. A later
+    /// try is not pooled, since its host was chosen to avoid one that has failed.
+    pub(super) fn placements(&self) -> Vec<Option<TaskPlacement>> {
         let mut free_slots: HashMap<_, _> =
             self.hosts.iter().map(|host| (&host.name, host.slots)).collect();
         let place = |turn: &JournalTurn| {
@@ -40,7 +41,8 @@ impl JobSelection {
                 && std::mem::replace(slots, slots.saturating_sub(1)) == 0;
             let is_pooled = must_wait
                 && placement == TaskPlacement::Assigned
-                && until != FollowUntil::FirstStatus;
+                && turn.plan.try_number == 0
+                && self.server_policy.is_some();
             Some(if is_pooled { TaskPlacement::Pooled } else { placement })
         };
         self.turns.iter().map(place).collect()

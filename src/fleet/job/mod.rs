@@ -236,7 +236,7 @@ impl JobManager {
     ) -> FleetReport {
         let mut work_list = selection.work_list();
         work_list.items_are_turns = true;
-        for (item, placement) in work_list.items.iter_mut().zip(selection.placements(until)) {
+        for (item, placement) in work_list.items.iter_mut().zip(selection.placements()) {
             item.placement = placement;
         }
         let command = self.command_state(&selection, until);

@@ -34,6 +34,8 @@ fn follow(fleet: &TestFleet) -> RunningCommand {
 #[test]
 fn queued_tasks_leave_a_slow_host_once_however_many_follow() {
     let fleet = two_hosts_with_one_slot();
+    // This host looks idle, and must get nothing.
+    fleet.configure("[hosts.dead]\nssh = '127.0.0.1:1'");
     let prompts = write_list(&fleet, 6, "@host1 gate: slow\nsay: {host}");
     fleet.run(["turn", "run", "--tasks", "tasks"]).ok();
     fleet.model.wait_at("slow", 1);

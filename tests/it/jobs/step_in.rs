@@ -8,6 +8,8 @@ use crate::common::*;
 
 fn start_fleet(transport: TransportKind, toybox: InstalledToybox) -> TestFleet {
     let fleet = FleetBuilder::new(transport, toybox).start();
+    // The UI redraws only the cells that change, so its answers have letters that nothing else has.
+    fleet.model.script("begin", "say: QQQQ");
     // The UI would ask about a folder that is not trusted.
     let host = &fleet.hosts[0];
     let trust = format!("[projects.{:?}]\ntrust_level = 'trusted'", host.workspace());
@@ -19,7 +21,7 @@ fn start_fleet(transport: TransportKind, toybox: InstalledToybox) -> TestFleet {
 fn attach_and_prompt(fleet: &TestFleet, script: &str) -> RunningCommand {
     fleet.model.script("by hand", script);
     let mut terminal = fleet.terminal(["job", "attach", "last"]);
-    terminal.expect("firstanswer");
+    terminal.expect("QQQQ");
     terminal.send("\x1b[200~by hand\x1b[201~");
     terminal.expect("hand");
     // The UI ignores Enter until it has opened the thread, and with nothing typed.
@@ -39,27 +41,28 @@ fn quit(mut terminal: RunningCommand) -> testbed::FinishedCommand {
 #[test]
 fn later_commands_see_what_was_done_in_the_terminal_ui() {
     let fleet = start_fleet(TransportKind::Ssh, InstalledToybox::Builtin);
-    let prompt = "write: a one\nrun: echo out$((6*7)); exit 3\ngate: go\nsay: firstanswer";
-    fleet.run([&["turn", "run", prompt, "--verify", "true"][..], &WRITE].concat()).ok();
+    let script = "write: a one\nrun: echo out$((6*7)); exit 3\ngate: go\nsay: QQQQ";
+    fleet.model.script("begin", script);
+    fleet.run([&["turn", "run", "begin", "--verify", "true"][..], &WRITE].concat()).ok();
     fleet.model.wait_at("go", 1);
     fleet.terminal(["job", "attach", "last"]).finish().exits(2).prints("job steer");
     job(&fleet, "attach", &[]).exits(2).warns("needs a terminal");
-    fleet.run(["job", "log", "last"]).ok().prints("> write: a one").warns("the turn is running");
+    fleet.run(["job", "log", "last"]).ok().prints("> begin").warns("the turn is running");
     fleet.model.release("go");
     job(&fleet, "wait", &[]).ok();
 
     // The checkout is shared, and this edit between the turn and the UI is the user's own.
     fleet.hosts[0].write("repo/mine", "mine");
-    let mut terminal = attach_and_prompt(&fleet, "write: b two\nsay: secondanswer");
-    terminal.expect("secondanswer");
+    let mut terminal = attach_and_prompt(&fleet, "write: b two\nsay: ZZZZ");
+    terminal.expect("ZZZZ");
     quit(terminal).ok().prints("2 files changed");
     fleet.wait_until_idle();
 
     assert_eq!(result(&job(&fleet, "diff", &[]).ok())["files"], serde_json::json!(["a", "b"]));
     job(&fleet, "show", &[]).ok().prints("after --verify had passed");
-    job(&fleet, "reply", &["say: thirdanswer", "--wait"]).ok();
+    job(&fleet, "reply", &["say: third answer", "--wait"]).ok();
     let log = fleet.run(["job", "log", "last"]).ok().prints("  out42\n  (exit status 3)\n");
-    let said = ["\nfirstanswer", "> by hand", "repo/b\n", "\nsecondanswer", "\nthirdanswer"];
+    let said = ["\nQQQQ", "> by hand", "repo/b\n", "\nZZZZ", "\nthird answer"];
     let places = said.map(|text| log.stdout.find(text));
     assert!(places[0].is_some() && places.is_sorted(), "{log:?}");
     job(&fleet, "commit", &["--branch", "work", "-m", "All of it"]).ok();
@@ -69,9 +72,9 @@ fn later_commands_see_what_was_done_in_the_terminal_ui() {
 #[test]
 fn the_terminal_ui_keeps_the_tasks_sandbox_on_this_machine_too() {
     let fleet = start_fleet(TransportKind::Local, InstalledToybox::Builtin);
-    turn(&fleet, "say: firstanswer", &["--sandbox", "read-only"]).ok();
-    let mut terminal = attach_and_prompt(&fleet, "run: touch made; true\nsay: secondanswer");
-    terminal.expect("secondanswer");
+    turn(&fleet, "begin", &["--sandbox", "read-only"]).ok();
+    let mut terminal = attach_and_prompt(&fleet, "run: touch made; true\nsay: ZZZZ");
+    terminal.expect("ZZZZ");
     quit(terminal).ok();
     assert!(!fleet.hosts[0].workspace().join("made").exists());
     fleet.run(["job", "log", "last"]).ok().prints("Read-only file system");
@@ -80,7 +83,7 @@ fn the_terminal_ui_keeps_the_tasks_sandbox_on_this_machine_too() {
 #[test]
 fn a_lost_link_closes_the_terminal_ui_and_keeps_its_edits() {
     let fleet = start_fleet(TransportKind::Connect, InstalledToybox::None);
-    turn(&fleet, "say: firstanswer", &WRITE).ok();
+    turn(&fleet, "begin", &WRITE).ok();
     let _terminal = attach_and_prompt(&fleet, "write: b two\ngate: never");
     fleet.model.wait_at("never", 1);
     let is_attach = |process: &&testbed::LiveProcess| process.command.ends_with("job attach last");

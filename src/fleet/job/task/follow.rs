@@ -84,7 +84,9 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
             false => tokio::select! {
                 polled = client.poll(task, poll, reconnect) => polled?,
                 destination = place.destination() => {
-                    Box::pin(place.withdraw(task, destination)).await;
+                    if let Some(host) = destination {
+                        Box::pin(place.withdraw(task, host)).await;
+                    }
                     wait = Duration::ZERO;
                     continue;
                 }

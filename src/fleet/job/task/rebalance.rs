@@ -6,20 +6,22 @@
 //! found the job sends nothing: it derives the next try's id, and follows that.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 
 use super::{ActiveTask, CommandRole, runner};
 use crate::fleet::WorkContext;
 use crate::fleet::job::prompt::spec_for;
 use crate::fleet::job::selection::ListRole;
-use crate::fleet::job::{FollowUntil, JobSelection};
+use crate::fleet::job::{CommandState, FollowUntil, JobSelection};
 use crate::fleet::run::WorkerNote;
 use crate::fleet::scheduler::TurnActivity;
 use crate::inventory::HostName;
-use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement};
+use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
 use crate::protocol::runner::RunnerWithdraw;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, ToyboxMethod, TurnResult, hint};
 
@@ -107,7 +109,8 @@ pub(super) struct QueuePlace {
     reported: Option<TurnActivity>,
     /// The turn's host cannot withdraw it, because its toybox is old or its disk is full.
     is_stuck: bool,
-    offer: Option<oneshot::Receiver<WorkContext>>,
+    /// Ends once the scheduler has chosen a host, with that host if it can run the turn.
+    offer: Option<BoxFuture<'static, Option<HostName>>>,
 }
 
 impl QueuePlace {
@@ -129,7 +132,8 @@ impl QueuePlace {
         };
         if self.reported.replace(activity) != Some(activity) {
             let (offer, destination) = oneshot::channel();
-            self.offer = (activity == TurnActivity::Movable).then_some(destination);
+            let vetted = || vet(task.command.clone(), turn.plan.clone(), destination).boxed();
+            self.offer = (activity == TurnActivity::Movable).then(vetted);
             task.context.note(match activity {
                 TurnActivity::Movable => WorkerNote::Offer(offer),
                 _ => WorkerNote::Activity(activity),
@@ -137,26 +141,18 @@ impl QueuePlace {
         }
     }
 
-    /// Waits until the scheduler has chosen a host for the turn. Safe to cancel.
-    pub async fn destination(&mut self) -> WorkContext {
-        if let Some(offer) = &mut self.offer {
-            let chosen = offer.await;
-            self.offer = None;
-            if let Ok(destination) = chosen {
-                self.reported = None;
-                return destination;
-            }
-        }
-        std::future::pending().await
+    /// Waits until a host has been chosen and checked. The turn is followed meanwhile, since that host
+    /// may never answer. Safe to cancel.
+    pub async fn destination(&mut self) -> Option<HostName> {
+        let Some(offer) = &mut self.offer else { return std::future::pending().await };
+        let destination = offer.await;
+        self.offer = None;
+        self.reported = None;
+        destination
     }
 
-    /// Asks the turn's host to give it up, if the destination can run it. The next poll shows the answer.
-    pub async fn withdraw(&mut self, task: &ActiveTask, destination: WorkContext) {
-        let to = destination.host.name.clone();
-        if let Err(fault) = check_destination(task, &destination).await {
-            tracing::info!(%to, %fault, "the host cannot take a queued turn");
-            return task.context.note(WorkerNote::UnfitDestination(to));
-        }
+    /// Asks the turn's host to give it up. The next poll shows the answer.
+    pub async fn withdraw(&mut self, task: &ActiveTask, to: HostName) {
         let params = RunnerWithdraw { id: task.id().to_owned(), to: to.to_string() };
         if let Err(fault) = runner::send(task, ToyboxMethod::RunnerWithdraw, &params).await {
             tracing::info!(%fault, "the queued turn may not have been withdrawn");
@@ -173,11 +169,30 @@ impl QueuePlace {
     }
 }
 
-async fn check_destination(task: &ActiveTask, destination: &WorkContext) -> Result<(), Fault> {
-    let command = &task.command;
+/// The host that the scheduler chooses, unless it cannot run the plan.
+async fn vet(
+    command: Arc<CommandState>,
+    plan: TurnPlan,
+    chosen: oneshot::Receiver<WorkContext>,
+) -> Option<HostName> {
+    let destination = chosen.await.ok()?;
+    let name = destination.host.name.clone();
+    let Err(fault) = Box::pin(check_destination(&command, &plan, &destination)).await else {
+        return Some(name);
+    };
+    tracing::info!(%name, %fault, "the host cannot take a queued turn");
+    destination.note(WorkerNote::UnfitDestination(name));
+    None
+}
+
+async fn check_destination(
+    command: &CommandState,
+    plan: &TurnPlan,
+    destination: &WorkContext,
+) -> Result<(), Fault> {
     command.host_refusal(&destination.host).map_or(Ok(()), Err)?;
     let toybox = destination.connection.builtin_session().await?.ok_or_else(super::needs_runner)?;
-    toybox.require_features(&spec_for(&task.turn.plan, &destination.host)?)?;
+    toybox.require_features(&spec_for(plan, &destination.host)?)?;
     match command.plan_limits.reset_time(&command.journal, &command.job.id, destination).await {
         Some(_) => Err(Fault::new(FaultCode::RateLimited, "its account has used up its limit")),
         None => Ok(()),
