@@ -67,7 +67,7 @@ fn respell_target_cwd(args: &mut [OsString]) {
 fn empty_option(command: &Command, matches: &ArgMatches) -> Option<String> {
     let is_empty = |arg: &&Arg| {
         let values = matches.try_get_raw(arg.get_id().as_str()).ok().flatten();
-        values.is_some_and(|mut values| values.all(OsStr::is_empty))
+        values.is_some_and(|mut values| values.len() > 0 && values.all(OsStr::is_empty))
     };
     let here = command.get_arguments().filter(is_empty).find_map(Arg::get_long);
     here.map(str::to_owned).or_else(|| {

@@ -27,7 +27,11 @@ pub enum McpCommand {
     Serve,
     /// Add the server, with the selected hosts, to Codex's config.toml
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp install")]
-    Install,
+    Install {
+        /// Also tell agents to look for overlap before they edit, in a block of this file [default: AGENTS.md in Codex's home]
+        #[arg(long, value_name = "FILE")]
+        agent_rules: Option<Option<PathBuf>>,
+    },
     /// Say whether the server in Codex's config.toml is absent, stale, holding a raw secret, or good
     #[command(after_help = "Example:\n  codex-fleet mcp doctor")]
     Doctor,
@@ -53,11 +57,16 @@ const VARIABLES_IN_USE: [&str; 13] = [
     "XDG_CONFIG_HOME",
 ];
 
+struct AgentRules {
+    file: PathBuf,
+    changed: bool,
+}
+
 impl McpCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self {
             Self::Serve => serve(context).await,
-            Self::Install => install(context),
+            Self::Install { agent_rules } => install(context, agent_rules),
             Self::Doctor => doctor(context),
         }
     }
@@ -82,16 +91,25 @@ async fn serve(context: &CommandContext) -> CommandResult {
     Ok(if context.interrupt.is_cancelled() { CommandExit::Interrupted } else { CommandExit::Ok })
 }
 
-fn install(context: &CommandContext) -> CommandResult {
+fn install(context: &CommandContext, agent_rules: Option<Option<PathBuf>>) -> CommandResult {
     let path = config_path(context);
     let launch = server_launch(context)?;
     launch.check()?;
     if !has_codex(&path) {
         let message = "Codex is not installed, so nothing was changed.";
-        return Ok(print_state(context, CommandExit::Ok, "no_codex", &path, message));
+        return Ok(print_state(context, CommandExit::Ok, "no_codex", &path, message, None));
     }
     let unwritable = |error| Fault::storage(&path, error);
     let is_dry_run = context.global.dry_run;
+    let rules = agent_rules.map(|file| {
+        // Codex reads the override in place of AGENTS.md.
+        let preferred =
+            Some(path.with_file_name("AGENTS.override.md")).filter(|file| file.exists());
+        let file = file.or(preferred).unwrap_or_else(|| path.with_file_name("AGENTS.md"));
+        let file = std::path::absolute(&file).map_err(|error| Fault::storage(&file, error))?;
+        mcp::agent_rules::install(&file, is_dry_run).map(|changed| AgentRules { file, changed })
+    });
+    let rules = rules.transpose()?;
     let _lock = (!is_dry_run).then(|| atomic::lock(&path)).transpose().map_err(unwritable)?;
     let config = CodexConfigFile::read(&path)?;
     let health = config.health(&launch);
@@ -108,8 +126,16 @@ fn install(context: &CommandContext) -> CommandResult {
         (_, true) => ("would_rewrite", "Would rewrite"),
     };
     let hosts = fold_names(context.hosts()?.iter().map(|host| host.name.as_str()));
-    let message = format!("{verb} the server for {hosts} in {}.", path.display());
-    let exit = print_state(context, CommandExit::Ok, state, &path, &message);
+    let mut message = format!("{verb} the server for {hosts} in {}.", path.display());
+    if let Some(AgentRules { file, changed }) = &rules {
+        let verb = match (changed, is_dry_run) {
+            (false, _) => "Kept",
+            (true, false) => "Wrote",
+            (true, true) => "Would write",
+        };
+        message += &format!(" {verb} the rules for agents in {}.", file.display());
+    }
+    let exit = print_state(context, CommandExit::Ok, state, &path, &message, rules);
     if let (TableHealth::RawSecret(keys), false) = (health, is_dry_run) {
         output::print_hint(&format!(
             "the secret in {} is no longer in the file; a variable is now passed by its name, so \
@@ -145,7 +171,7 @@ fn doctor(context: &CommandContext) -> CommandResult {
     };
     let message = format!("{}: {} {message}", state.replace('_', " "), path.display());
     let exit = if state == "good" { CommandExit::Ok } else { CommandExit::Failed };
-    print_state(context, exit, state, &path, &message);
+    print_state(context, exit, state, &path, &message, None);
     if exit != CommandExit::Ok {
         output::print_hint("run `codex-fleet mcp install`, with the hosts that Codex may use");
     }
@@ -158,10 +184,14 @@ fn print_state(
     state: &str,
     path: &Path,
     message: &str,
+    rules: Option<AgentRules>,
 ) -> CommandExit {
     let path = path.to_string_lossy();
     let mut document =
         json!({"ok": exit == CommandExit::Ok, "state": state, "config": path, "detail": message});
+    if let Some(AgentRules { file, changed }) = rules {
+        document["agentRules"] = json!({"file": file.to_string_lossy(), "changed": changed});
+    }
     match context.global.format() {
         OutputFormat::Text => output::write_stdout(printable(message) + "\n"),
         OutputFormat::Json => output::print_json(&document),

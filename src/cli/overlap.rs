@@ -5,8 +5,8 @@ use indexmap::IndexMap;
 use super::output::ResultPresentation;
 use super::output::table::{self, TableCell};
 use super::{CommandContext, CommandResult};
+use crate::fleet::FleetReport;
 use crate::fleet::overlap::{HostOverlap, files_in_report};
-use crate::fleet::{Fleet, FleetReport};
 use crate::inventory::fold_names;
 use crate::protocol::Status;
 use crate::text::pluralize;
@@ -32,30 +32,43 @@ impl OverlapArgs {
             let line = format!("{files} being changed{qualifier} on {}.", pluralize(hosts, "host"));
             Vec::from_iter((hosts > 0).then_some(line))
         });
-        let compare = async |fleet: Fleet, hosts: &[_]| fleet.overlap(hosts, &self.files).await;
+        let compare = async |fleet, hosts: &[_]| {
+            context.jobs(fleet)?.overlap(hosts, &self.files, context.inventory_path()?).await
+        };
         context.run_on_hosts("list the files being changed", presentation, compare).await
     }
 }
 
 fn rows(report: &FleetReport<HostOverlap>) -> String {
     let files = files_in_report(report);
-    let has_worktrees =
-        files.iter().flat_map(|file| &file.places).any(|copy| copy.worktree.is_some());
-    let is_one_repository = files.iter().all(|file| file.repository == files[0].repository);
-    let columns = usize::from(is_one_repository)..4 + usize::from(has_worktrees);
+    let places = || files.iter().flat_map(|file| &file.places);
+    let columns = [
+        ("repository", files.iter().any(|file| file.repository != files[0].repository)),
+        ("file", true),
+        ("host", true),
+        ("state", true),
+        ("worktree", places().any(|place| place.worktree.is_some())),
+        ("job", places().any(|place| place.task.is_some())),
+    ];
     let mut rows = Vec::new();
     for file in &files {
-        let mut hosts_by_state = IndexMap::<_, Vec<_>>::new();
-        for copy in &file.places {
-            let key = (copy.state, copy.worktree.as_deref().unwrap_or_default());
-            let hosts = copy.hosts.iter().map(|host| host.as_str());
-            hosts_by_state.entry(key).or_default().extend(hosts);
+        let mut hosts_by_place = IndexMap::<_, Vec<_>>::new();
+        for place in &file.places {
+            let task = place.task.as_ref().map(ToString::to_string).unwrap_or_default();
+            let key = (place.state, place.worktree.as_deref().unwrap_or_default(), task);
+            hosts_by_place
+                .entry(key)
+                .or_default()
+                .extend(place.hosts.iter().map(|host| host.as_str()));
         }
-        for ((state, worktree), hosts) in hosts_by_state {
+        for ((state, worktree, task), hosts) in hosts_by_place {
+            let hosts = fold_names(hosts);
             let cells =
-                [&*file.repository, &file.path, &fold_names(hosts), &state.to_string(), worktree];
-            rows.push(cells[columns.clone()].iter().map(TableCell::from).collect());
+                [&*file.repository, &file.path, &hosts, &state.to_string(), worktree, &task];
+            let shown = cells.iter().zip(columns).filter(|(_, (_, is_shown))| *is_shown);
+            rows.push(shown.map(|(cell, _)| TableCell::from(cell)).collect());
         }
     }
-    table::render(&["repository", "file", "host", "state", "worktree"][columns], rows)
+    let headings = columns.into_iter().filter_map(|(name, is_shown)| is_shown.then_some(name));
+    table::render(&headings.collect::<Vec<_>>(), rows)
 }

@@ -162,7 +162,10 @@ pub(super) async fn submit(
     }
     let start = async |fleet| {
         let jobs = context.jobs(fleet)?;
-        Ok(jobs.run(jobs.submit(job_spec, hosts).await?, until).await)
+        let selection = jobs.submit(job_spec, hosts).await?;
+        let warn = Box::pin(jobs.warn_of_overlap(&selection));
+        let (report, warned) = tokio::join!(jobs.run(selection.clone(), until), warn);
+        warned.map(|()| report)
     };
     context.run_and_print(show, start).await
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::input::{self, TurnOptionArgs};
 use super::{CommandResult, usage_error};
+use crate::fleet::overlap::repository_path;
 use crate::protocol::{
     CodeSource, TurnChecks, TurnSpec, WorkspaceSpec, WorktreeCondition, WorktreeSpec,
 };
@@ -41,6 +42,9 @@ pub struct TurnSpecArgs {
     /// Fail a turn that changes no file
     #[arg(long, help_heading = CHANGES)]
     require_changes: bool,
+    /// A file or folder that the task means to edit, which `overlap` then shows; the start warns of who else is changing it. Repeatable
+    #[arg(long, value_name = "PATH", help_heading = CHANGES)]
+    files: Vec<String>,
     #[command(flatten)]
     unattended: super::unattended::UnattendedArgs,
 
@@ -72,13 +76,20 @@ impl TurnSpecArgs {
     /// A spec with no prompt. Call this before the prompt is read, since the schema may come from stdin.
     pub fn into_spec(self) -> CommandResult<TurnSpec> {
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;
+        let expected_files =
+            self.files.iter().map(|path| repository_path(path)).collect::<Result<_, _>>()?;
         let worktree = (self.worktree || self.base.is_some())
             .then_some(WorktreeSpec { when: WorktreeCondition::Always, base: self.base });
         Ok(self.unattended.add_to(TurnSpec {
             options: self.options.into(),
             attachments: self.attach.read()?,
             thread: self.thread_id.into(),
-            workspace: WorkspaceSpec { worktree, setup: self.setup, ..WorkspaceSpec::default() },
+            workspace: WorkspaceSpec {
+                worktree,
+                setup: self.setup,
+                expected_files,
+                ..WorkspaceSpec::default()
+            },
             checks: TurnChecks {
                 verify: self.verify,
                 require_changes: self.require_changes,

@@ -52,6 +52,12 @@ calls! {
         pub settings: ThreadSettings,
         pub exclude_turns: bool,
     } -> ThreadReply;
+    "thread/fork": ForkThread {
+        pub thread_id: String,
+        #[serde(flatten)]
+        pub settings: ThreadSettings,
+        pub exclude_turns: bool,
+    } -> ThreadReply;
     "thread/name/set": NameThread { pub thread_id: String, pub name: String } -> IgnoredAny;
     "thread/read": ReadThread { pub thread_id: String, pub include_turns: bool } -> ReadReply;
     "thread/goal/get": ReadGoal { pub thread_id: String } -> GoalReply;

@@ -22,7 +22,7 @@ mod untrusted;
 
 pub use self::active_turn::ActiveTurn;
 pub use self::failure::{ErrorKind, classify};
-pub use self::opening::{OpenThread, certain_limit_reset, check_options};
+pub use self::opening::{OpenThread, certain_limit_reset, check_options, fork_would_drop};
 pub use self::sandbox::ThreadSandbox;
 pub use self::terminal_ui::resume_command;
 pub use self::thread_log::{LogEntry, read_log};

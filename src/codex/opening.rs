@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::calls::{
-    CodexConfig, NameThread, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread, SetGoalStatus,
-    StartThread, ThreadReply, ThreadSettings, call,
+    CodexConfig, ForkThread, NameThread, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread,
+    SetGoalStatus, StartThread, ThreadReply, ThreadSettings, call,
 };
 use super::messages::GoalStatus;
 use super::sandbox::ThreadSandbox;
@@ -107,6 +107,7 @@ pub(super) async fn open(
     };
     let mut warnings = Vec::new();
     let reply = match thread.id() {
+        None if let ThreadSpec::Fork { of } = thread => fork(session, of, settings).await?,
         None => call(session, StartThread { settings, ephemeral: false }).await?,
         Some(id) => resume(session, id, settings, &mut warnings).await?,
     };
@@ -187,6 +188,26 @@ async fn resume(
         set_status(GoalStatus::Active).await?;
     }
     resumed.map_err(|fault| explain_resume_failure(id, fault))
+}
+
+/// A fork is given its sandbox by name, which would drop the rules of a permission profile.
+async fn fork(
+    session: &RpcSession,
+    id: &str,
+    settings: ThreadSettings,
+) -> Result<ThreadReply, Fault> {
+    let configured = ThreadSandbox::of(&configured_thread(session).await?);
+    if let Some(profile) = configured.profile().filter(|id| !id.starts_with(':')) {
+        return Err(fork_would_drop(profile));
+    }
+    let fork = ForkThread { thread_id: id.to_owned(), settings, exclude_turns: true };
+    call(session, fork).await.map_err(|fault| explain_resume_failure(id, fault))
+}
+
+pub fn fork_would_drop(profile: &str) -> Fault {
+    let message =
+        format!("not asked: a read-only copy would lack the rules of the profile {profile}");
+    Fault::new(FaultCode::OptionRefused, message).hint("reply to the task once it has ended")
 }
 
 /// Fills in the host's configured sandbox and approval policy. A resumed thread would otherwise keep

@@ -2,14 +2,16 @@
 //! host's checkouts, groups them by repository, and returns each host's share of the changes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::path::Path;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{CALL_TIMEOUT, Fleet, FleetReport, WorkContext};
-use crate::inventory::{Host, HostName};
-use crate::ops::overlap::{CheckoutChanges, CommitPrefix, list_changes};
-use crate::protocol::{Fault, FaultCode};
+use super::FleetReport;
+use crate::inventory::HostName;
+use crate::ops::overlap::{CheckoutChanges, CommitPrefix};
+use crate::protocol::{Fault, FaultCode, JobId};
 
 /// One host's changes to the files that are reported.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -28,6 +30,24 @@ pub struct OverlapChange {
     /// The path of a job's worktree.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worktree: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<OverlapTask>,
+}
+
+/// The task that has made a change, or means to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OverlapTask {
+    pub job: JobId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    pub title: String,
+}
+
+impl fmt::Display for OverlapTask {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let task = self.task.as_ref().map(|task| format!(", task {task}")).unwrap_or_default();
+        write!(formatter, "{}{task} ({})", self.job, crate::text::one_line(&self.title, 40))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
@@ -36,6 +56,8 @@ pub struct OverlapChange {
 pub enum OverlapState {
     Uncommitted,
     Unpushed,
+    /// A live task has named the path with `--files`.
+    Planned,
 }
 
 /// One file, with every distinct change to it.
@@ -53,42 +75,92 @@ pub struct OverlapPlace {
     pub state: OverlapState,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worktree: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<OverlapTask>,
 }
 
 impl super::HostResult for HostOverlap {}
 
-impl Fleet {
-    /// Reports the files that overlap or, if paths are `named`, every change under those paths.
-    /// [`files_in_report`] regroups the report by file.
-    pub async fn overlap(
-        &self,
-        hosts: &[Host],
-        named: &[String],
-    ) -> Result<FleetReport<HostOverlap>, Fault> {
-        let named = named.iter().map(|path| normalize_path(path)).collect::<Result<Vec<_>, _>>()?;
-        let list = async |context: WorkContext| list_changes(&context.connection).await;
-        let (report, found) = self.gather(hosts, CALL_TIMEOUT, list).await;
+/// Every change on every host, each marked by whether it is to be reported.
+pub(super) struct FleetChanges {
+    /// If there are any, the changes under these paths are reported, and otherwise those that overlap.
+    named: Vec<String>,
+    found: Vec<FoundChange>,
+    /// The repository of each host's workspace, by the host's index.
+    workspaces: HashMap<usize, String>,
+}
+
+struct FoundChange {
+    host: usize,
+    change: OverlapChange,
+    is_reported: bool,
+}
+
+impl FleetChanges {
+    /// `checkouts` has those of each host, and `named` has passed [`repository_path`].
+    pub fn compare(checkouts: &[Vec<CheckoutChanges>], named: Vec<String>) -> Self {
         let mut all = Vec::new();
-        for (host, checkouts) in found.iter().enumerate() {
-            all.extend(checkouts.iter().flatten().map(|checkout| (host, checkout)));
+        for (host, checkouts) in checkouts.iter().enumerate() {
+            all.extend(checkouts.iter().map(|checkout| (host, checkout)));
         }
-        let mut results = vec![HostOverlap::default(); hosts.len()];
+        let mut changes = Self { named, found: Vec::new(), workspaces: HashMap::new() };
         for (repository, members) in repositories(&all) {
-            add_changes(&repository, &members, &named, &mut results);
+            let workspaces = members.iter().filter(|(_, checkout)| !checkout.is_worktree);
+            changes.workspaces.extend(workspaces.map(|(host, _)| (*host, repository.clone())));
+            add_changes(&repository, &members, &changes.named, &mut changes.found);
         }
-        Ok(self.report_combined(report, results).await)
+        changes
+    }
+
+    /// Each change, with the index of its host.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (usize, &mut OverlapChange)> {
+        self.found.iter_mut().map(|found| (found.host, &mut found.change))
+    }
+
+    /// Adds that a task means to edit `path`. `source` describes its code, if that is not the workspace's.
+    pub fn add_plan(&mut self, host: usize, task: OverlapTask, source: Option<&str>, path: &str) {
+        let task = Some(task);
+        let is_own = |found: &FoundChange| found.host == host && found.change.task == task;
+        let edited = self.found.iter().find(|found| is_own(found));
+        let edited = edited.map(|found| &*found.change.repository);
+        let repository = edited.or(source).or(self.workspaces.get(&host).map(String::as_str));
+        let repository = repository.unwrap_or_default().to_owned();
+        let mut is_reported = self.named.iter().any(|named| paths_meet(named, path));
+        let mut place = 1;
+        for found in self.found.iter_mut().filter(|found| found.change.repository == repository) {
+            if found.change.path == path {
+                place = place.max(found.change.place + 1);
+            }
+            if self.named.is_empty() && !is_own(found) && paths_meet(&found.change.path, path) {
+                found.is_reported = true;
+                is_reported = true;
+            }
+        }
+        let state = OverlapState::Planned;
+        let change =
+            OverlapChange { repository, path: path.to_owned(), place, state, worktree: None, task };
+        self.found.push(FoundChange { host, change, is_reported });
+    }
+
+    pub fn by_host(self, host_count: usize) -> Vec<HostOverlap> {
+        let mut results = vec![HostOverlap::default(); host_count];
+        for found in self.found.into_iter().filter(|found| found.is_reported) {
+            results[found.host].changes.push(found.change);
+        }
+        results
     }
 }
 
-/// Regroups a report of [`Fleet::overlap`] by repository and path.
+/// Regroups a report of [`JobManager::overlap`](super::job::JobManager::overlap) by repository and path.
 pub fn files_in_report(report: &FleetReport<HostOverlap>) -> Vec<OverlapFile> {
     let mut files = BTreeMap::<_, BTreeMap<usize, OverlapPlace>>::new();
     for entry in &report.entries {
         let HostOverlap { changes } = entry.result().cloned().unwrap_or_default();
-        for OverlapChange { repository, path, place, state, worktree } in changes {
+        for OverlapChange { repository, path, place, state, worktree, task } in changes {
             let place = files.entry((repository, path)).or_default().entry(place);
-            let hosts =
-                &mut place.or_insert(OverlapPlace { hosts: Vec::new(), state, worktree }).hosts;
+            let hosts = &mut place
+                .or_insert(OverlapPlace { hosts: Vec::new(), state, worktree, task })
+                .hosts;
             if hosts.last() != Some(&entry.subject.host) {
                 hosts.push(entry.subject.host.clone());
             }
@@ -150,15 +222,20 @@ fn repositories<'a>(all: &[HostCheckout<'a>]) -> IndexMap<String, Vec<HostChecko
     named
 }
 
-fn add_changes(
+fn add_changes<'a>(
     repository: &str,
-    members: &[HostCheckout],
+    members: &[HostCheckout<'a>],
     named: &[String],
-    results: &mut [HostOverlap],
+    found: &mut Vec<FoundChange>,
 ) {
     let prefixes: HashSet<_> =
         members.iter().map(|(_, checkout)| &*checkout.prefix).chain([""]).collect();
-    let within = |prefix| named.iter().map(move |path| format!("{prefix}{path}"));
+    let within = |prefix: &'a str| {
+        named.iter().map(move |path| match path.as_str() {
+            "." => prefix.to_owned(),
+            path => format!("{prefix}/{path}"),
+        })
+    };
     let wanted: HashSet<_> = prefixes.into_iter().flat_map(within).collect();
 
     let mut files = BTreeMap::<_, IndexMap<_, Vec<HostCheckout>>>::new();
@@ -168,9 +245,8 @@ fn add_changes(
         }
     }
     for (path, places) in files {
-        if !(if named.is_empty() { edits_diverge(&places) } else { is_under_any(path, &wanted) }) {
-            continue;
-        }
+        let is_reported =
+            if named.is_empty() { edits_diverge(&places) } else { is_under_any(path, &wanted) };
         for ((edit, members), place) in places.into_iter().zip(1..) {
             let state = match edit {
                 EditIdentity::Uncommitted { .. } => OverlapState::Uncommitted,
@@ -179,9 +255,15 @@ fn add_changes(
             for (host, checkout) in members {
                 let repository = repository.to_owned();
                 let worktree = checkout.is_worktree.then(|| checkout.top.clone());
-                let change =
-                    OverlapChange { repository, path: path.into(), place, state, worktree };
-                results[host].changes.push(change);
+                let change = OverlapChange {
+                    repository,
+                    path: path.into(),
+                    place,
+                    state,
+                    worktree,
+                    task: None,
+                };
+                found.push(FoundChange { host, change, is_reported });
             }
         }
     }
@@ -227,14 +309,19 @@ fn is_under_any(path: &str, wanted: &HashSet<String>) -> bool {
     path.match_indices('/').any(|(end, _)| wanted.contains(&path[..end]))
 }
 
-/// Turns `./a//b/` into `/a/b`.
-fn normalize_path(path: &str) -> Result<String, Fault> {
+/// Whether the paths are the same, or one is a folder above the other.
+fn paths_meet(left: &str, right: &str) -> bool {
+    let is_within = |inner: &str, outer: &str| outer == "." || Path::new(inner).starts_with(outer);
+    is_within(left, right) || is_within(right, left)
+}
+
+/// Turns `./a//b/` into `a/b`. The top of the repository is `.`.
+pub fn repository_path(path: &str) -> Result<String, Fault> {
     if path.is_empty() || path.starts_with('/') || path.split('/').any(|part| part == "..") {
         let message = format!("{path:?} is not a path in a repository");
-        let hint =
-            "write it from the top of the repository or from the workspace, as in src/main.rs";
+        let hint = "write it from the top of the repository, as in src/main.rs";
         return Err(Fault::new(FaultCode::BadRequest, message).hint(hint));
     }
-    let parts = path.split('/').filter(|part| !["", "."].contains(part));
-    Ok(parts.flat_map(|part| ["/", part]).collect())
+    let parts: Vec<_> = path.split('/').filter(|part| !["", "."].contains(part)).collect();
+    Ok(if parts.is_empty() { ".".to_owned() } else { parts.join("/") })
 }

@@ -16,6 +16,7 @@ mod replies;
 mod search;
 mod state;
 mod turns;
+mod working;
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -39,6 +40,7 @@ pub use self::plan::{TaskNotes, TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
 pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
 pub use self::turns::TurnScope;
+pub use self::working::WorkingTurn;
 use crate::protocol::{Fault, FaultCode, JobId, hint};
 
 /// The schema's version, which SQLite keeps as `user_version`.

@@ -13,10 +13,14 @@ use super::hosts::{HostsArgument, subfolder};
 use super::job_result::{AnswerTiming, JobParams, cancel_result};
 use super::result::{ToolError, ToolResult};
 use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
+use crate::fleet::overlap::repository_path;
 use crate::protocol::{Fault, FaultCode};
 
 /// The tool promises to return within 8 s, and building the result takes some of that.
 const WAIT_LIMIT: Duration = Duration::from_millis(7500);
+
+/// How many others a start names. `fleet_overlap` gives them all.
+const OVERLAP_NOTES: usize = 10;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -31,6 +35,20 @@ struct JobStartParams {
     cwd: Option<String>,
     /// False works in the checkout itself, where uncommitted changes are seen and edits land at once. The default is true.
     worktree: Option<bool>,
+    /// The files and folders that it will edit, from the top of the repository. Others see them in fleet_overlap, and the notes say who else is changing them.
+    #[serde(default)]
+    files: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct JobAskParams {
+    #[serde(flatten)]
+    job_params: JobParams,
+    /// What you need to know, such as "Will you rename anything in src/parser.rs?"
+    question: String,
+    /// A new, unique name for this question, and not the job's. Use it again only to repeat this very call.
+    request_id: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -76,7 +94,32 @@ impl McpServer {
         job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
         job.spec.limits.confined = job.spec.workspace.cwd.is_some();
         job.prefer_worktree(start.worktree);
+        job.spec.workspace.expected_files =
+            start.files.iter().map(|path| repository_path(path)).collect::<Result<_, _>>()?;
         let state = self.service.start(job, &hosts).await?;
+        let others = self.service.jobs.others_changing(&state.selection).await?;
+        let Json(answer) =
+            self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await;
+        let notes =
+            others.iter().take(OVERLAP_NOTES).map(|(host, fault)| format!("On {host}, {fault}."));
+        Ok(Json(notes.fold(answer, ToolResult::note)))
+    }
+
+    /// Put a question to one task, such as one that fleet_overlap shows changing your files. A read-only
+    /// copy of its thread answers, so the task is not disturbed, may still be running, and cannot be
+    /// told anything this way. The question is a job of its own; make the call in `next`.
+    #[tool(annotations(
+        title = "Ask a task",
+        read_only_hint = false,
+        destructive_hint = false,
+        idempotent_hint = true
+    ))]
+    async fn codex_job_ask(
+        &self,
+        Parameters(ask): Parameters<JobAskParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let selection = self.open(&ask.job_params).await?;
+        let state = self.service.ask(selection, &ask.question, ask.request_id.into()).await?;
         Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
     }
 

@@ -3,6 +3,7 @@
 //!
 //! No tool grants an approval, chooses a sandbox or runs a shell command. Only a person may.
 
+pub mod agent_rules;
 mod collect;
 pub mod config;
 mod hosts;

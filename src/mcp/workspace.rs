@@ -139,14 +139,16 @@ impl McpServer {
 
     /// Find who else is changing files, before you edit or give out work. With `files`, it gives every
     /// uncommitted or unpushed change to them, in each host's checkout and job worktrees. Without, it
-    /// gives the files that are being changed in more than one place.
+    /// gives the files that are being changed in more than one place. A change that is `planned` has been
+    /// announced and may not be made yet. If a change has a `task`, codex_job_ask reaches its author.
     #[tool(annotations(title = "Find overlap", read_only_hint = true, open_world_hint = false))]
     async fn fleet_overlap(
         &self,
         Parameters(params): Parameters<OverlapParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
-        let report = self.service.jobs.fleet.overlap(&hosts, &params.files).await?;
+        let inventory = self.service.scope.inventory_file().map(ToOwned::to_owned);
+        let report = self.service.jobs.overlap(&hosts, &params.files, inventory).await?;
         let result = ToolResult::of(&report, |entry| Some(json!(entry.result()?)));
         Ok(Json(result.note("Changes to one path with the same `place` are the same change.")))
     }

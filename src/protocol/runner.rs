@@ -16,6 +16,8 @@ pub enum ToyboxFeature {
     ConfinedVerify,
     /// It keeps a reply in the folder to which its task was confined.
     ConfinedReply,
+    /// It keeps the files that a turn means to edit, and asks a copy of a thread.
+    SharedRepositories,
     /// Its deferred runs are jobs and take every option of a turn, or are scripts.
     DeferredJobs,
     /// It makes a task's worktree from a cache of code that was sent or fetched.
@@ -32,6 +34,12 @@ impl ToyboxFeature {
         let TurnSpec { checks, limits, .. } = spec;
         let needs = [
             (checks.verify.is_some(), Self::ConfinedVerify, "--verify"),
+            (!spec.workspace.expected_files.is_empty(), Self::SharedRepositories, "--files"),
+            (
+                matches!(spec.thread, super::ThreadSpec::Fork { .. }),
+                Self::SharedRepositories,
+                "a question to a task",
+            ),
             (limits.confined && spec.is_reply(), Self::ConfinedReply, "a reply to a confined task"),
             (spec.workspace.source.is_some(), Self::CodeSources, "--from or --repo"),
             (!spec.attachments.is_empty(), Self::Attachments, "--attach"),

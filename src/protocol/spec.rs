@@ -44,6 +44,8 @@ pub struct WorkspaceSpec {
     pub worktree: Option<WorktreeSpec>,
     /// A shell command that runs in the folder before Codex starts.
     pub setup: Option<String>,
+    /// The files and folders that the turn means to edit, from the top of the repository.
+    pub expected_files: Vec<String>,
 }
 
 /// The Codex thread that gets the prompt.
@@ -53,6 +55,8 @@ pub enum ThreadSpec {
     New { name: Option<String> },
     /// A thread that Codex has stored.
     Resume { id: String },
+    /// A new thread that begins as a copy of a stored one, which may be in use and is left as it is.
+    Fork { of: String },
     /// The delegation's record decides the thread and the folder, unless `id` names the thread.
     Delegated { delegate: DelegatedTurn, id: Option<String> },
 }
@@ -147,7 +151,7 @@ impl From<super::delegation::DelegationStep> for ThreadSpec {
 impl ThreadSpec {
     pub fn id(&self) -> Option<&str> {
         match self {
-            Self::New { .. } => None,
+            Self::New { .. } | Self::Fork { .. } => None,
             Self::Resume { id } => Some(id),
             Self::Delegated { id, .. } => id.as_deref(),
         }
@@ -156,12 +160,14 @@ impl ThreadSpec {
     pub fn delegate(&self) -> Option<&DelegatedTurn> {
         match self {
             Self::Delegated { delegate, .. } => Some(delegate),
-            Self::New { .. } | Self::Resume { .. } => None,
+            Self::New { .. } | Self::Resume { .. } | Self::Fork { .. } => None,
         }
     }
 
     pub fn may_have_earlier_turns(&self) -> bool {
-        self.id().is_some() || self.delegate().is_some_and(|delegate| delegate.step.is_send())
+        matches!(self, Self::Fork { .. })
+            || self.id().is_some()
+            || self.delegate().is_some_and(|delegate| delegate.step.is_send())
     }
 }
 
@@ -225,6 +231,10 @@ struct StoredSpec {
     notify: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     attachments: Vec<super::Attachment>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    expected_files: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fork_of: Option<String>,
 }
 
 impl From<StoredSpec> for TurnSpec {
@@ -232,6 +242,7 @@ impl From<StoredSpec> for TurnSpec {
         let thread = match (stored.delegation, stored.thread_id) {
             (Some(delegate), id) => ThreadSpec::Delegated { delegate, id },
             (None, Some(id)) => ThreadSpec::Resume { id },
+            (None, None) if let Some(of) = stored.fork_of => ThreadSpec::Fork { of },
             (None, None) => ThreadSpec::New { name: stored.thread_name },
         };
         Self {
@@ -242,6 +253,7 @@ impl From<StoredSpec> for TurnSpec {
                 cwd: stored.cwd,
                 worktree: stored.worktree,
                 setup: stored.setup,
+                expected_files: stored.expected_files,
             },
             thread,
             prompt: stored.prompt,
@@ -281,7 +293,7 @@ impl From<TurnSpec> for StoredSpec {
             limits,
             notify,
         } = spec;
-        let WorkspaceSpec { checkout_id, source, cwd, worktree, setup } = workspace;
+        let WorkspaceSpec { checkout_id, source, cwd, worktree, setup, expected_files } = workspace;
         let TurnChecks { verify, verify_network, repair_rounds, require_changes, output_schema } =
             checks;
         let TurnLimits {
@@ -292,10 +304,11 @@ impl From<TurnSpec> for StoredSpec {
             confined,
             caps_delegation,
         } = limits;
-        let (thread_id, thread_name, delegation) = match thread {
-            ThreadSpec::New { name } => (None, name, None),
-            ThreadSpec::Resume { id } => (Some(id), None, None),
-            ThreadSpec::Delegated { delegate, id } => (id, None, Some(delegate)),
+        let (thread_id, thread_name, delegation, fork_of) = match thread {
+            ThreadSpec::New { name } => (None, name, None, None),
+            ThreadSpec::Resume { id } => (Some(id), None, None, None),
+            ThreadSpec::Delegated { delegate, id } => (id, None, Some(delegate), None),
+            ThreadSpec::Fork { of } => (None, None, None, Some(of)),
         };
         Self {
             id,
@@ -311,6 +324,8 @@ impl From<TurnSpec> for StoredSpec {
             source,
             worktree,
             setup,
+            expected_files,
+            fork_of,
             verify,
             require_changes,
             output_schema,

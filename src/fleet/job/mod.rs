@@ -13,6 +13,7 @@ mod get;
 mod job_spec;
 mod list_role;
 mod merge;
+mod overlapping;
 mod plan_limit;
 mod prompt;
 mod prune;

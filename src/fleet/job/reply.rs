@@ -214,6 +214,7 @@ impl ReplySpec {
                 source: asked.workspace.source.clone(),
                 worktree: None,
                 setup: None,
+                expected_files: asked.workspace.expected_files.clone(),
             },
             thread,
             prompt: self.prompt_after(asked, &result),

@@ -18,10 +18,17 @@ pub use self::scope::HostScope;
 use super::job::{FollowUntil, JobManager, JobSelection, JobSpec};
 use super::pool::{ConnectionKey, PoolClient};
 use super::{Fleet, TURN_TIMEOUT};
+use crate::codex::fork_would_drop;
 use crate::inventory::{Host, HostSelection};
 use crate::ops::folders::SubfolderPath;
-use crate::protocol::{ApprovalHandling, Fault, FaultCode, RequestId, TurnOptions};
+use crate::protocol::{
+    ApprovalHandling, Fault, FaultCode, RequestId, SandboxMode, ThreadSpec, TurnOptions,
+};
 use crate::session::HostConnection;
+
+const QUESTION_PREFACE: &str = "Another agent works in this repository, and has a question about your task. \
+    You are a read-only copy, and the task itself goes on elsewhere. Answer from what you have done and \
+    still mean to do, and do none of the work.";
 
 #[derive(Clone)]
 pub struct FleetService {
@@ -67,9 +74,46 @@ impl FleetService {
 
     /// Journals the job and starts it. Its turns take their options only from the hosts' settings.
     pub async fn start(&self, mut job: JobSpec, hosts: &[Host]) -> Result<JobState, Fault> {
+        job.spec.options = TurnOptions::default();
+        self.submit(job, hosts).await
+    }
+
+    /// Starts a job that puts a question to a read-only copy of one task's thread. The task, which may
+    /// still be running, never sees it.
+    pub async fn ask(
+        &self,
+        mut selection: JobSelection,
+        question: &str,
+        request_id: RequestId,
+    ) -> Result<JobState, Fault> {
+        self.check_workspace(&mut selection).await?;
+        self.jobs.refresh(&mut selection).await?;
+        let [turn] = &selection.turns[..] else {
+            let message =
+                format!("a question goes to one task, and this job has {}", selection.turns.len());
+            return Err(Fault::new(FaultCode::BadRequest, message)
+                .hint("choose one with `hosts` and `task`"));
+        };
+        let result = turn.result();
+        let Some(of) = result.thread_id else {
+            return Err(Fault::new(FaultCode::NotStarted, "the task has no thread yet")
+                .hint("ask again once it has started"));
+        };
+        let host = self.scope.confine(&mut selection.clone())?[&turn.plan.host].clone();
+        if let Some(profile) = result.permissions.as_ref().or(host.turn.permissions.as_ref()) {
+            return Err(fork_would_drop(profile));
+        }
+        let prompt = format!("{QUESTION_PREFACE}\n\n{question}");
+        let title = Some(format!("Question to {}: {question}", selection.job.id));
+        let mut job = JobSpec { request_id: Some(request_id), title, ..JobSpec::of(prompt) };
+        job.spec.thread = ThreadSpec::Fork { of };
+        job.spec.options.sandbox = Some(SandboxMode::ReadOnly);
+        self.submit(job, &[host]).await
+    }
+
+    async fn submit(&self, mut job: JobSpec, hosts: &[Host]) -> Result<JobState, Fault> {
         check_request_id(job.request_id.as_deref())?;
         let timeout = self.jobs.fleet.limits.timeout_or(TURN_TIMEOUT);
-        job.spec.options = TurnOptions::default();
         job.spec.limits.approval_handling = ApprovalHandling::Hold;
         job.spec.limits.timeout_ms = timeout.map(|limit| limit.as_millis() as u64);
         job.waited = false;

@@ -87,7 +87,7 @@ impl HostScope {
         self.last_seen.lock().unwrap().clone()
     }
 
-    pub(super) fn inventory_file(&self) -> Option<&Path> {
+    pub fn inventory_file(&self) -> Option<&Path> {
         self.whole_inventory.as_ref()?.inventory_path()
     }
 

@@ -28,8 +28,14 @@ pub(super) struct WorkspaceSlots {
 impl WorkspaceSlots {
     pub fn new(home: &AccountHome, marker: &RecordMarker, start: &RunnerStart) -> Self {
         let workspace = marker.launch.cwd.as_deref().unwrap_or_default();
+        let mut key = vec![&*marker.machine, workspace];
+        // Questions have slots of their own, or one would wait for the very task that it is about.
+        key.extend(
+            matches!(start.spec.thread, crate::protocol::ThreadSpec::Fork { .. })
+                .then_some("questions"),
+        );
         Self {
-            folder: home.state("slots").join(digest(&[&marker.machine, workspace])),
+            folder: home.state("slots").join(digest(&key)),
             count: start.slots.max(1),
             origin: start.origin.clone(),
             is_deferred: crate::protocol::deferred::is_deferred_run(&start.spec.id),

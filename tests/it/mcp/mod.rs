@@ -4,6 +4,7 @@ mod codex;
 mod confined;
 mod install;
 mod jobs;
+mod sharing;
 mod workspace;
 
 use std::process::Command;
