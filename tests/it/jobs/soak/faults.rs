@@ -48,6 +48,8 @@ pub struct FaultyFleet {
     pub random: fastrand::Rng,
     /// How long a turn takes without faults.
     pub turn_time: Duration,
+    /// Multiplies the faults that each command gets.
+    density: usize,
     /// One for each host.
     machines: Vec<IsolatedHost>,
     laptop: IsolatedHost,
@@ -57,7 +59,7 @@ pub struct FaultyFleet {
 
 impl FaultyFleet {
     /// Two hosts with runners, and a third without.
-    pub fn start(seed: u64) -> Self {
+    pub fn start(seed: u64, density: usize) -> Self {
         let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin)
             .hosts(3)
             .relays()
@@ -72,6 +74,7 @@ impl FaultyFleet {
             fleet,
             random,
             turn_time: began.elapsed(),
+            density,
             machines,
             laptop,
             injected: BTreeMap::new(),
@@ -97,17 +100,24 @@ impl FaultyFleet {
     /// has left its work to the hosts. Returns the entries that it printed.
     pub fn run(&mut self, step: &'static str, turns: usize, args: &[&str]) -> Vec<Value> {
         let running = self.spawn(args);
-        // Starting Codex is most of a round's cost, so each turn gets several faults.
-        for _ in 0..turns + self.random.usize(1..=3) {
+        for number in 1..=self.density * (turns + self.random.usize(1..=2)) {
             // This sleep chooses the random point of the fault.
             let share = self.random.f64().powi(2) * turns.max(1) as f64 / 3.0;
-            std::thread::sleep(self.turn_time.mul_f64(share));
-            let mut faults = FAULTS;
+            std::thread::sleep(self.turn_time.mul_f64(share / self.density as f64));
+            // The further faults of a dense run leave the work alive, so that later steps are reached.
+            let faults = FAULTS.into_iter().filter(|fault| {
+                let is_fatal =
+                    matches!(fault, KillController | KillRunner | KillCodex | Reboot | Rename);
+                !is_fatal || number.is_multiple_of(self.density)
+            });
+            let mut faults: Vec<_> = faults.collect();
+            let mut hosts: Vec<_> = (0..self.fleet.hosts.len()).collect();
             self.random.shuffle(&mut faults);
-            let host = self.random.usize(..self.fleet.hosts.len());
-            if let Some(fault) =
-                faults.into_iter().find(|fault| self.inject(*fault, host, &running))
-            {
+            self.random.shuffle(&mut hosts);
+            let hits = |fault: &InjectedFault| {
+                hosts.iter().any(|host| self.inject(*fault, *host, &running))
+            };
+            if let Some(fault) = faults.into_iter().find(hits) {
                 *self.injected.entry((step, fault)).or_default() += 1;
             }
         }

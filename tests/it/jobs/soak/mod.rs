@@ -2,6 +2,7 @@
 //! on the hosts, that no step was done twice, no result was lost and no status was false.
 //!
 //! `SOAK_FAULTS` sets the number of faults and `SOAK_SEED` the seed. `make soak` runs it at length.
+//! By default there is one round of each kind.
 
 mod faults;
 
@@ -28,11 +29,13 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn no_fault_breaks_a_promise() {
-    let faulty = FaultyFleet::start(setting("SOAK_SEED", 1));
+    let wanted = setting("SOAK_FAULTS", 0) as usize;
+    // Starting Codex is most of a round's CPU, so a long run gives each turn more faults.
+    let faulty = FaultyFleet::start(setting("SOAK_SEED", 1), if wanted > 0 { 4 } else { 1 });
     let mut soak = SoakRun { faulty, name: String::new(), endings: BTreeMap::new() };
     let kinds = [SoakRun::job, SoakRun::repair, SoakRun::list, SoakRun::intent, SoakRun::schedule];
     let mut round = 0;
-    while soak.faulty.fault_count() < setting("SOAK_FAULTS", 20) as usize || round < kinds.len() {
+    while soak.faulty.fault_count() < wanted || round < kinds.len() {
         soak.name = format!("round-{round}");
         kinds[round % kinds.len()](&mut soak);
         soak.faulty.fleet.wait_until_idle();
