@@ -113,6 +113,7 @@ impl CommandContext {
             ssh: self.ssh().clone(),
             connect_timeout: self.global.connect_timeout(),
             own_program: self.own_program().ok(),
+            cache_folder: Some(environment::cache_folder(&self.home)),
         };
         Fleet {
             limits: self.global.limits(),

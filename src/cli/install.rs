@@ -62,7 +62,9 @@ impl InstallArgs {
             }
         };
         let show = ResultPresentation::each_result(describe);
-        context.run_on_each_host(&action, INSTALL_TIMEOUT, show, copy).await
+        // Codex for 32 hosts can take a home's uplink hours, and a copy that is cut starts again.
+        let timeout = INSTALL_TIMEOUT.filter(|_| parts.codex.is_none());
+        context.run_on_each_host(&action, timeout, show, copy).await
     }
 }
 
@@ -71,7 +73,7 @@ impl UninstallArgs {
         context.require_chosen_hosts()?;
         let (scope, action) = match self.codex {
             true => (UninstallScope::Codex, "uninstall the Codex of `install --codex`"),
-            false => (UninstallScope::All, "uninstall the built-in toybox"),
+            false => (UninstallScope::All, "uninstall the built-in toybox and any installed Codex"),
         };
         let remove = |work_context: WorkContext| async move {
             uninstall(&work_context.connection, scope).await

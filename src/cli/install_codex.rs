@@ -13,7 +13,7 @@ pub struct InstallCodexArgs {
     /// Also install or upgrade Codex, in a folder of codex-fleet's own; the hosts need no internet
     #[arg(long)]
     codex: bool,
-    /// The release of Codex [default: that of this machine's Codex, or else the latest]
+    /// The release of Codex, even where a host has a newer one [default: that of this machine's Codex, or else the latest]
     #[arg(long, value_name = "VERSION", requires = "codex", value_parser = parse_version)]
     codex_version: Option<String>,
     /// A codex-package-TARGET.tar.gz, or its unpacked folder, for the hosts of its platform
@@ -48,14 +48,18 @@ pub(super) fn action(packages: Option<&CodexPackages>) -> String {
 }
 
 pub(super) fn add_to(text: &mut EntryText, codex: &InstalledCodex) {
-    let InstalledCodex { version, previous_version, copied, hides, overridden_by } = codex;
-    text.stdout += &match previous_version {
-        None => format!("\ninstalled Codex {version}"),
-        Some(old) if old != version => format!("\nreplaced Codex {old} with {version}"),
-        Some(_) if *copied > 0 => {
+    let InstalledCodex { version, previous_version, copied, passed_over, hides, overridden_by } =
+        codex;
+    text.stdout += &match (passed_over, previous_version) {
+        (Some(older), _) => format!(
+            "\nthe host uses its newer Codex {version} (--codex-version {older} installs the older one)"
+        ),
+        (_, None) => format!("\ninstalled Codex {version}"),
+        (_, Some(old)) if old != version => format!("\nreplaced Codex {old} with {version}"),
+        _ if *copied > 0 => {
             format!("\nreplaced {} of Codex {version}", pluralize(*copied, "file"))
         }
-        Some(_) => format!("\nCodex {version} is current already"),
+        _ => format!("\nCodex {version} is current already"),
     };
     if let Some(own) = hides {
         text.stdout +=

@@ -66,6 +66,6 @@ fn differences(result: &PreflightResult, usual: &IndexMap<&str, UsualSetting>) -
     Some(Fault::new(FaultCode::NotReady, message).hint(hint![
         "one prompt may give different results; ",
         InstallCodex,
-        " gives hosts the same Codex, and a setting in the inventory overrides each host's own"
+        " with --codex-version gives hosts the same Codex, and a setting in the inventory overrides each host's own"
     ]))
 }

@@ -58,6 +58,8 @@ impl Inventory {
         for (name, listing) in listings {
             let added = listing.and_then(|(hosts, notes)| {
                 all_notes.extend(notes.iter().map(|note| format!("source {name}: {note}")));
+                all_notes
+                    .extend(hosts.is_empty().then(|| format!("source {name}: it names no host")));
                 hosts.into_iter().try_for_each(|host| self.add_from_source(&name, host))
             });
             let place = format!("the source {name:?} in {}", path.display());

@@ -57,6 +57,8 @@ type SharedPackage = Arc<OnceCell<Result<Arc<CodexPackage>, Fault>>>;
 
 /// Gives all the hosts of a platform the same package.
 pub struct CodexPackages {
+    /// Whether the user named a version or a package, which may then replace a newer Codex.
+    pub is_version_chosen: bool,
     choice: CodexChoice,
     at_hand: Vec<Arc<CodexPackage>>,
     downloads: Mutex<HashMap<String, SharedPackage>>,
@@ -125,10 +127,11 @@ impl CodexPackages {
     pub fn new(mut choice: CodexChoice) -> Result<Self, Fault> {
         let open = |path| CodexPackage::open(path, &choice.cache_folder);
         let named = choice.package.as_deref().map(open).transpose()?;
+        let is_version_chosen = named.is_some() || choice.version.is_some();
         let own = CodexPackage::find_own(&choice.search_path);
         let at_hand: Vec<_> = named.into_iter().chain(own).map(Arc::new).collect();
         choice.version = choice.version.or_else(|| Some(at_hand.first()?.version.clone()));
-        Ok(Self { choice, at_hand, downloads: Mutex::default() })
+        Ok(Self { is_version_chosen, choice, at_hand, downloads: Mutex::default() })
     }
 
     /// `None` stands for the latest release.

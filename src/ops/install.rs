@@ -67,7 +67,7 @@ pub enum InstallAction {
     Current,
     Removed,
     Absent,
-    /// `uninstall --codex` leaves the toybox as it is.
+    /// Only Codex was installed or removed.
     Kept,
 }
 
@@ -150,8 +150,16 @@ pub async fn install(
     let text = output.text();
     let uname = text.lines().next().unwrap_or_default();
     let installed_sha256 = text.lines().nth(1);
-    let mut result =
-        install_toybox(connection, &parts.builds, uname, installed_sha256, meter).await?;
+    let toybox = install_toybox(connection, &parts.builds, uname, installed_sha256, meter).await;
+    let has_no_build =
+        |fault: &Fault| matches!(fault.code, FaultCode::Unsupported | FaultCode::StartFailed);
+    let mut result = match &toybox {
+        // Codex is of use by itself, since turns with `--wait` need no toybox.
+        Err(fault) if parts.codex.is_some() && has_no_build(fault) => {
+            result(InstallAction::Kept, None)
+        }
+        _ => toybox.clone()?,
+    };
     let add_other_parts = async {
         if let Some(packages) = &parts.codex {
             let message = format!("Codex has no release for {uname}");
@@ -162,6 +170,7 @@ pub async fn install(
             result.codex =
                 Some(install_codex::install(connection, packages, &target, meter).await?);
         }
+        toybox?;
         if parts.has_service {
             result.service = Some(add_service(connection).await?);
         }

@@ -9,8 +9,27 @@ is_running() {
   if [ -d /proc/self ]; then ls -l /proc/[0-9]*/exe 2>/dev/null | grep -qF " $real/"; else ps -Ao comm= | grep -qF "$real/"; fi
 }
 
-# Makes the version $1 current, or exits 3 if it does not run. Prints the version that was current,
-# and then the host's own codex, each on a line.
+# Prints three lines, of which any may be empty: the current version, the path of the host's own
+# codex, and what that says of its version.
+op_inspect_codex() {
+  printf '%s\n' "$(readlink "$versions/current")"
+  real=$(cd -P "$versions" 2>/dev/null && pwd)
+  IFS=:
+  set -f
+  for folder in $PATH; do
+    case $folder in "$versions"/* | "${real:-$versions}"/*) continue ;; esac
+    [ -x "$folder/codex" ] || continue
+    echo "$folder/codex"
+    "$folder/codex" --version </dev/null 2>/dev/null
+    break
+  done
+  return 0
+}
+
+# Lets the host's own codex be used. The versions stay, since a turn may be running one.
+op_use_own_codex() { rm -f "$versions/current"; }
+
+# Makes the version $1 current, or exits 3 if it does not run.
 op_switch_codex() {
   cd -P "$versions" || exit
   old=$(readlink current)
@@ -26,12 +45,7 @@ op_switch_codex() {
   for version in [0-9]*; do
     [ "$version" = "$1" ] || [ -z "$(find "$version" -prune -mtime +1)" ] || is_running "$version" || rm -rf "$version"
   done
-  echo "$old"
-  IFS=:
-  set -f
-  for folder in $PATH; do
-    case $folder in "$PWD"/*) ;; *) [ ! -x "$folder/codex" ] || { echo "$folder/codex" && break; } ;; esac
-  done
+  return 0
 }
 
 # The link goes first, so that no turn starts a Codex that is half removed.

@@ -12,7 +12,7 @@ use crate::codex::check_options;
 use crate::codex::readiness::{CheckFinding, ReadinessChecks};
 use crate::inventory::Host;
 use crate::protocol::{Fault, FaultCode, Hint, Outcome, Status, ToyboxKind, ToyboxMethod, hint};
-use crate::session::{HostConnection, RpcSession, require_detach};
+use crate::session::{HostConnection, RpcSession, try_detach};
 use crate::transport::HostRoute;
 use crate::workspace;
 
@@ -266,7 +266,7 @@ fn require_git(facts: &HostFacts) -> Result<(), Fault> {
 
 /// Warns if the engine behind `connect`, or systemd's logind, would kill a runner when we disconnect.
 async fn check_detach(connection: &HostConnection, facts: &HostFacts) -> CheckFinding {
-    if let Err(fault) = require_detach(connection).await {
+    if let Err(fault) = try_detach(connection).await {
         return CheckFinding::Warning(fault);
     }
     let warning = |why: &str| {

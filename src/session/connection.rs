@@ -29,6 +29,8 @@ pub struct ConnectOptions {
     pub connect_timeout: Duration,
     /// This program, which is the toybox of `local`.
     pub own_program: Option<PathBuf>,
+    /// Where this machine keeps what it has learned of hosts and could learn again.
+    pub cache_folder: Option<PathBuf>,
 }
 
 /// Clones share the connection and the set of started processes.
@@ -79,8 +81,9 @@ impl HostConnection {
     pub fn on_this_machine(launch: LaunchSettings) -> Self {
         let launch = LaunchSettings { toybox: ToyboxChoice::Only(ToyboxKind::None), ..launch };
         let ssh = ssh::SshClient::new(ssh::SshClientSettings::default());
+        let connect_timeout = Duration::from_secs(60);
         let options =
-            ConnectOptions { ssh, connect_timeout: Duration::from_secs(60), own_program: None };
+            ConnectOptions { ssh, connect_timeout, own_program: None, cache_folder: None };
         Self::new(HostRoute::Local, launch, options)
     }
 

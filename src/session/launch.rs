@@ -118,6 +118,8 @@ impl LaunchPlan<'_> {
             _ => line(format!("cf_environment {}", quote_all(&launch.inherit_env))),
         }
         line("cf_path=$PATH; cf_settings".to_owned());
+        // This comes after `cf_environment`, or the host would lose its profile's PATH with `install --codex`.
+        line(format!("cf_prefer_codex \"$HOME/{CODEX_PATH}/current/bin\""));
         if let Some(turn) = self.turn {
             line(format!("{}cf_mark_processes {}", mark_functions(), turn_mark(turn)));
         }
@@ -158,9 +160,7 @@ impl LaunchPlan<'_> {
         let exports: String = self.launch.env.iter().map(export).collect();
         let prepend: String =
             self.launch.path_prepend.iter().map(|path| quote_path(path) + ":").collect();
-        format!(
-            "{exports}export PATH={prepend}\"$PATH\"\ncf_prefer_codex \"$HOME/{CODEX_PATH}/current/bin\"\n"
-        )
+        format!("{exports}export PATH={prepend}\"$PATH\"\n")
     }
 }
 

@@ -20,7 +20,7 @@ mod terminal;
 
 pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
-pub use self::detach::require_detach;
+pub use self::detach::{require_detach, try_detach};
 pub use self::dialect::{STATE_FOLDERS, StateFiles, builtin_method_name, is_unknown_run};
 pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,

@@ -3,7 +3,9 @@
 # functions. A path always starts with `./`, so that no tool takes it for an option.
 
 export LC_ALL=C COPYFILE_DISABLE=1
-unset CDPATH TAR_OPTIONS GZIP
+# GNU tar would otherwise read and write 10 KiB at a time. No other tar reads this variable.
+export TAR_OPTIONS=--blocking-factor=128
+unset CDPATH GZIP
 scratch='' separator=''
 # The format ends each path with two slashes, which no path holds.
 if stat -c %s / >/dev/null 2>&1; then format='-c%f %s %n//'; else format='-f%Xp %z %N//'; fi

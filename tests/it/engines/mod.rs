@@ -40,10 +40,14 @@ fn an_unwaited_turn_is_refused_where_detached_processes_are_killed() {
         "unshare --map-current-user --pid --fork --mount-proc".split(' ').map(String::from);
     let connect: Vec<_> = engine.chain(fleet.host("host2").connect()).collect();
     fleet.configure(&format!("[hosts.host2]\nconnect = {connect:?}"));
+    let logging = "case $* in *codex-fleet-probe*) echo tried >>~/trials ;; esac; exec /usr/bin/setsid \"$@\"";
+    fleet.host("host1").script("bin/setsid", logging);
 
     let run = fleet.run(["preflight"]).ok();
     run.prints("host2: detach: a turn here cannot outlive this command").prints("--wait");
+    assert!(fleet.host("host1").sh("cat trials && : >trials").contains("tried"));
     let run = fleet.run(["turn", "run", "unwaited", "--json"]).exits(1);
+    assert_eq!(fleet.host("host1").sh("cat trials"), "", "preflight's trial is remembered");
     assert_eq!(codes(&run), ["", "unsupported"]);
     assert_eq!(answers(&job(&fleet, "wait", &[])), ["echo: unwaited", ""]);
     assert_eq!(answers(&turn(&fleet, "waited", &["-H", "host2"]).ok()), ["echo: waited"]);

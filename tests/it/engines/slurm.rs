@@ -22,6 +22,8 @@ SlurmdSpoolDir=/proc/self/cwd/slurm/%n\nSlurmdPidFile={home}/slurm/%n.pid
 NodeName=node[1-3] NodeAddr=127.0.0.1,127.0.0.1,127.0.0.1 Port=[17001-17003] CPUs=8
 PartitionName=main Nodes=ALL Default=YES\nPartitionName=short Nodes=node[2-3]\n"
     );
+    // On a machine with cgroups v2, slurmd would otherwise ask systemd for a scope, and exit without one.
+    host.write("slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n");
     host.set_env("SLURM_CONF", host.write("slurm/slurm.conf", config));
     host.set_env("LD_LIBRARY_PATH", format!("{libraries}:{libraries}/slurm-wlm"));
     host.sh(&format!(

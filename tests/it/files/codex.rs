@@ -57,6 +57,8 @@ fn a_bare_host_gets_the_controllers_codex_and_an_upgrade_disturbs_no_turn() {
     // Compressing the real package would only make this test slow, and a host needs no gzip.
     host.sh("mkdir tools && for tool in /usr/bin/*; do echo \"$tool\"; done | grep -v '/gzip$' | xargs ln -s -t tools");
     host.set_env("PATH", format!("{0}/bin:{0}/tools", host.home.display()));
+    host.write(".profile", "PATH=$HOME/bin:$HOME/tools:$HOME/.cargo/bin\n");
+    host.script(".cargo/bin/cargo", "echo from the profile");
     let install = |more: &[&str]| {
         let nowhere = ["install", "--codex", "--codex-releases", "file:///nonexistent"];
         fleet.run([&nowhere, more].concat()).ok()
@@ -68,6 +70,8 @@ fn a_bare_host_gets_the_controllers_codex_and_an_upgrade_disturbs_no_turn() {
     install(&[]).prints(&format!("installed Codex {CODEX}"));
     fleet.run(["login"]).ok().warns("CODE-host1");
     fleet.run(["preflight"]).ok().prints("logged in with chatgpt");
+    // The host's PATH is found as it was before it had our Codex.
+    fleet.run(["exec", "cargo"]).ok().prints("from the profile");
 
     fleet.run(["turn", "run", "gate: upgraded\nrun: command -v rg\noutput:"]).ok();
     fleet.model.wait_at("upgraded", 1);
@@ -137,4 +141,24 @@ fn a_release_is_downloaded_once_and_checked_and_the_hosts_own_codex_is_untouched
     fleet.run(["uninstall", "--codex", "-H", "host1"]).ok();
     assert_eq!(in_use(), ["own\n", "two\n"]);
     assert_eq!(fleet.hosts[0].sh("ls .local/share/codex-fleet/bin"), "codex-fleet");
+
+    // A controller whose Codex came from npm, and is older than the one on host2.
+    publish(laptop, "npm", "1.10.0", TARGET, "echo from npm");
+    laptop.script("node_modules/@openai/codex/bin/codex.js", "exit 1");
+    laptop.sh(&format!(
+        "vendor=node_modules/@openai/codex/node_modules/@openai/codex-linux-arm64/vendor
+        mkdir -p $vendor && mv package $vendor/{TARGET}
+        ln -s ../node_modules/@openai/codex/bin/codex.js bin/codex"
+    ));
+    fleet.hosts[0].script("bin/codex", "echo codex-cli 1.9.0");
+    install(&[]).ok().prints("installed Codex 1.10.0").prints("uses its newer Codex 2.0.0");
+    assert_eq!(in_use(), ["from npm\n", "two\n"]);
+    fleet.hosts[0].script("bin/codex", "echo codex-cli 1.11.0");
+    install(&[]).ok().prints("uses its newer Codex 1.11.0");
+    assert_eq!(in_use(), ["codex-cli 1.11.0\n", "two\n"]);
+
+    // A chosen version replaces a newer one, and arrives even where no toybox runs.
+    laptop.script("toybox", "exit 1");
+    install(&["--codex-version", "1.10.0"]).exits(1).warns("toybox does not run");
+    assert_eq!(in_use(), ["from npm\n"; 2]);
 }

@@ -3,25 +3,25 @@
 
 use std::sync::Arc;
 
-use futures::StreamExt;
 use russh::client::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
-use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 use tokio::sync::oneshot;
-use tokio_util::io::ReaderStream;
 
 use super::NativeConnection;
 use crate::transport::{HostProcess, ProcessExit};
 
 /// Small, since a pipe keeps its largest size and a fleet has thousands.
 const PIPE_BYTES: usize = 8 * 1024;
+/// Two of sshd's largest packets. Only a process that is sent this much at once makes its pipe so large.
+const INPUT_BYTES: usize = 64 * 1024;
 
 pub fn start(
     connection: Arc<NativeConnection>,
     channel: Channel<Msg>,
     command: &str,
 ) -> HostProcess {
-    let (stdin, input) = duplex(PIPE_BYTES);
+    let (stdin, input) = duplex(INPUT_BYTES);
     let (stdout, output) = duplex(PIPE_BYTES);
     let (stderr, errors) = duplex(PIPE_BYTES);
     let (mut ended, exit) = oneshot::channel();
@@ -57,7 +57,7 @@ async fn send(
     connection: &NativeConnection,
     writer: &ChannelWriteHalf<Msg>,
     command: String,
-    input: DuplexStream,
+    mut input: DuplexStream,
 ) -> Result<(), russh::Error> {
     if connection.forward_agent() {
         writer.agent_forward(false).await?;
@@ -66,9 +66,11 @@ async fn send(
         writer.set_env(false, name, value).await?;
     }
     writer.exec(true, command).await?;
-    let mut input = ReaderStream::with_capacity(input, PIPE_BYTES);
-    while let Some(bytes) = input.next().await {
-        writer.data_bytes(bytes?).await?;
+    // The buffer follows the size of the last read, so a copy fills packets and an idle session holds little.
+    let mut bytes = Vec::with_capacity(PIPE_BYTES);
+    while let length @ 1.. = input.read_buf(&mut bytes).await? {
+        writer.data_bytes(bytes).await?;
+        bytes = Vec::with_capacity((2 * length).clamp(1024, INPUT_BYTES));
     }
     writer.eof().await
 }

@@ -10,7 +10,7 @@ use russh::keys::agent::AgentSessionBinding;
 use russh::keys::agent::client::AgentClient;
 use russh::{Channel, ChannelOpenFailure, Error, Preferred, SshId};
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{HopConnection, SshStream};
@@ -28,6 +28,12 @@ use crate::transport::ssh::timer::ConnectTimer;
 const WINDOW_BYTES: u32 = 256 * 1024;
 /// Each connection keeps buffers the size of the largest packet that it has had.
 const PACKET_BYTES: u32 = 16 * 1024;
+/// OpenSSH's sizes. A channel receives one window in each round trip: 25 MB/s at 80 ms, in place of 3.
+const WIDE_WINDOW_BYTES: u32 = 2 << 20;
+const WIDE_PACKET_BYTES: u32 = 32 * 1024;
+/// Only this many connections at a time have those sizes, so a fleet that floods costs little more
+/// memory. Together they already receive more than a controller's link carries.
+static WIDE_CONNECTIONS: Semaphore = Semaphore::const_new(16);
 /// Messages other than data that a channel may have waiting before the whole connection stalls.
 const CHANNEL_BACKLOG: usize = 4096;
 const FORWARDED_AGENTS: usize = 32;
@@ -45,6 +51,7 @@ pub struct NativeConnection {
     shared: Arc<HandlerState>,
     /// Until the login is done, dropping this closes the stream, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
+    _wide: Option<SemaphorePermit<'static>>,
 }
 
 #[derive(Default)]
@@ -86,8 +93,11 @@ impl NativeConnection {
         config.client_id =
             SshId::Standard(concat!("SSH-2.0-codexfleet_", env!("CARGO_PKG_VERSION")).into());
         config.preferred = preferred;
-        config.window_size = WINDOW_BYTES;
-        config.maximum_packet_size = PACKET_BYTES;
+        let wide = WIDE_CONNECTIONS.try_acquire().ok();
+        (config.window_size, config.maximum_packet_size) = match wide {
+            Some(_) => (WIDE_WINDOW_BYTES, WIDE_PACKET_BYTES),
+            None => (WINDOW_BYTES, PACKET_BYTES),
+        };
         config.channel_buffer_size = CHANNEL_BACKLOG;
         config.keepalive_interval = Some(options.alive_interval);
         config.keepalive_max = options.alive_count as usize;
@@ -111,6 +121,7 @@ impl NativeConnection {
                 needed_user: false,
                 shared,
                 unfinished,
+                _wide: wide,
             }),
             Err(Error::Disconnect | Error::HUP | Error::IO(_)) if version.get().is_none() => {
                 Err(explain_early_close(&options, proxy, timer).await)
