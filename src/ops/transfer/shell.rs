@@ -101,16 +101,18 @@ impl TransferShell {
     }
 
     pub async fn record_piece(&mut self) -> Result<RecordPiece, Fault> {
+        let mut searched = 0;
         loop {
-            if let Some(end) = memchr::memmem::find(&self.unread, self.marker.as_bytes()) {
-                let bytes = self.unread.split_to(end).freeze();
+            if let Some(at) = memchr::memmem::find(&self.unread[searched..], self.marker.as_bytes())
+            {
+                let bytes = self.unread.split_to(searched + at).freeze();
                 self.unread.advance(self.marker.len());
                 return Ok(RecordPiece { bytes, is_last: true });
             }
             // The end of what has come may be the start of the marker.
-            let length = self.unread.len().saturating_sub(self.marker.len());
-            if length >= 64 << 10 {
-                let bytes = self.unread.split_to(length).freeze();
+            searched = self.unread.len().saturating_sub(self.marker.len());
+            if searched >= 64 << 10 {
+                let bytes = self.unread.split_to(searched).freeze();
                 return Ok(RecordPiece { bytes, is_last: false });
             }
             if !self.read_more().await {

@@ -49,7 +49,8 @@ async fn unread_output_blocks_only_its_own_process() {
     // Another process on the same connection can still send far more than the flood has.
     assert_eq!(run(&connection, "yes | head -c 10000001").await.len(), 10_000_001);
     let chunks: usize = run(&connection, "touch sent; wc -l < sent").await.parse().unwrap();
-    assert!(chunks <= 10, "{chunks} chunks of 100 kB left the process");
+    // The widest window holds 21 of them.
+    assert!(chunks <= 30, "{chunks} chunks of 100 kB left the process");
 }
 
 #[tokio::test]
