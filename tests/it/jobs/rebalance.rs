@@ -62,6 +62,21 @@ fn queued_tasks_leave_a_slow_host_once_however_many_follow() {
 }
 
 #[test]
+fn a_queued_task_stays_if_its_attachment_can_no_longer_be_sent() {
+    let fleet = two_hosts_with_one_slot();
+    fleet.controller.write("tasks", "gate: slow\nsay: fast\n@host1 gate: slow\n");
+    fleet.controller.write("notes", "as attached");
+    fleet.run(["turn", "run", "--tasks", "tasks", "--attach", "notes"]).ok();
+    fleet.model.wait_at("slow", 1);
+    fleet.controller.write("notes", "edited since");
+
+    let mut follower = follow(&fleet);
+    follower.expect_stderr("it has changed since it was attached");
+    fleet.model.release("slow");
+    assert_eq!(each(&follower.finish().ok(), "/host"), ["host1", "host2", "host1"]);
+}
+
+#[test]
 fn a_move_that_died_after_its_tombstone_is_finished_or_canceled_by_the_next_command() {
     let fleet = two_hosts_with_one_slot();
     write_list(&fleet, 6, "@host1 gate: slow\nsay: {host}");

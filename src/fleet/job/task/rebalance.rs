@@ -24,6 +24,7 @@ use crate::inventory::HostName;
 use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
 use crate::protocol::runner::RunnerWithdraw;
 use crate::protocol::{Fault, FaultCode, Outcome, Status, ToyboxMethod, TurnResult, hint};
+use crate::workspace::CacheHolder;
 
 /// How long a follower that may not send a moved task waits for the one that does.
 const MOVE_TIME: Duration = Duration::from_secs(10);
@@ -169,7 +170,8 @@ impl QueuePlace {
     }
 }
 
-/// The host that the scheduler chooses, unless it cannot run the plan.
+/// The host that the scheduler chooses, unless it cannot run the plan. A withdrawal cannot be undone, so
+/// the host gets the turn's inputs first: an attached file may have changed since the turn was queued.
 async fn vet(
     command: Arc<CommandState>,
     plan: TurnPlan,
@@ -180,8 +182,10 @@ async fn vet(
     let Err(fault) = Box::pin(check_destination(&command, &plan, &destination)).await else {
         return Some(name);
     };
-    tracing::info!(%name, %fault, "the host cannot take a queued turn");
     destination.note(WorkerNote::UnfitDestination(name));
+    destination
+        .warn(Fault { message: format!("no queued task moves here: {fault}"), ..fault })
+        .await;
     None
 }
 
@@ -193,10 +197,12 @@ async fn check_destination(
     command.host_refusal(&destination.host).map_or(Ok(()), Err)?;
     let toybox = destination.connection.builtin_session().await?.ok_or_else(super::needs_runner)?;
     toybox.require_features(&spec_for(plan, &destination.host)?)?;
-    match command.plan_limits.reset_time(&command.journal, &command.job.id, destination).await {
-        Some(_) => Err(Fault::new(FaultCode::RateLimited, "its account has used up its limit")),
-        None => Ok(()),
+    let reset = command.plan_limits.reset_time(&command.journal, &command.job.id, destination);
+    if reset.await.is_some() {
+        return Err(Fault::new(FaultCode::RateLimited, "its account has used up its limit"));
     }
+    let holder = CacheHolder::Job(command.job.id.clone());
+    command.stager.stage(destination, &plan.spec, &holder).await
 }
 
 /// Makes a withdrawn turn `skipped` in the journal that started it, where its task is still to run.
