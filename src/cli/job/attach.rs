@@ -24,7 +24,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const RESET: &str = "\x1b[?1049l\x1b[?25h\x1b7\x1b[r\x1b8\x1b[<u\x1b[?2004l\x1b[?1004l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[0m";
 
 pub async fn run(context: &CommandContext, choice: &JobSelectionArgs) -> CommandResult {
-    let (jobs, selection) = choice.open(context).await?;
+    let (jobs, mut selection) = choice.open(context).await?;
+    match context.global.dry_run {
+        true => drop(jobs.keep_known_winners(&mut selection).await?),
+        false => jobs.narrow_to_winners(&mut selection).await?,
+    }
     selection.require_one_task()?;
     let mut report = None;
     if !context.global.dry_run {

@@ -106,7 +106,8 @@ async fn attach_task(task: &mut ActiveTask, terminal: UserTerminal) -> Result<Ou
         crate::turn::attach(connection, &spec, &known, terminal, &fleet.cancel).await?;
     if may_have_changed {
         known.changes = outcome.result.as_ref().and_then(|result| result.changes.clone());
-        if known.verify.take_if(|verify| verify.exit_code == 0).is_some() {
+        // A failure is out of date too, so a reply must not pass it on to the agent.
+        if known.verify.take().is_some_and(|verify| verify.exit_code == 0) {
             known.warn("files were changed in `job attach` after --verify had passed");
         }
         task.command.journal.reload(&mut task.turn).await?;

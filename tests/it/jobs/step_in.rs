@@ -127,3 +127,10 @@ fn old_work_is_found_by_its_title_prompt_or_answer() {
     job(&fleet, "diff", &[]).ok().warns(&format!("job {id}, started"));
     assert_eq!(fleet.run(["job", "diff", id, "--json"]).ok().stderr, "");
 }
+
+#[test]
+fn job_attach_takes_the_attempt_that_has_won() {
+    let fleet = TestFleet::start(2, InstalledToybox::None);
+    turn(&fleet, "@host1 gate: never\nsay: hi", &["--first"]).ok();
+    assert_eq!(each(&job(&fleet, "attach", &["--dry-run"]).ok(), "/host"), ["host2"]);
+}
