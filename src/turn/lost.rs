@@ -30,6 +30,10 @@ pub async fn recover(connection: &HostConnection, spec: &TurnSpec, known: TurnRe
     // It is the last round that decides how the turn ended.
     let last_round = result.rounds.iter().rev().find_map(|round| round.turn_id.clone());
     result.turn_id = last_round.or(result.turn_id);
+    let has_failed = result.verify.as_ref().is_some_and(|verify| verify.exit_code != 0);
+    if has_failed && result.repair_count() < spec.checks.repair_rounds {
+        result.warn("no more repairs were tried, since the turn lost its connection");
+    }
     let mut workspace = TurnWorkspace::resume(connection, spec, &result);
     let read = read_stored_turn(connection, spec, &mut result, &mut workspace).await;
     let ending = match &read {

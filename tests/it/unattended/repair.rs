@@ -1,7 +1,9 @@
 //! `--repair` and `--verify-network`. The model reads the output of `--verify` as its next script.
 
 use serde_json::json;
-use testbed::{FleetBuilder, InstalledToybox, OLD_CODEX, TestFleet, TransportKind};
+use testbed::{
+    FleetBuilder, InstalledToybox, OLD_CODEX, Signal, TestFleet, TransportKind, eventually,
+};
 
 use super::{changed_paths, kill_runners, pluck};
 use crate::common::*;
@@ -81,6 +83,23 @@ fn a_repair_that_is_cut_short_keeps_the_earlier_rounds() {
     assert_eq!(pluck(&result(&lost)["rounds"], "/verify/exitCode"), json!([1, null]));
     assert_eq!(result(&job(&fleet, "diff", &[]))["files"], json!(["a", "b"]));
     assert_eq!(fleet.model.turns().len(), 4);
+}
+
+#[test]
+fn a_supervised_turn_that_dies_before_its_repair_says_that_none_was_tried() {
+    let fleet = TestFleet::start(1, InstalledToybox::None);
+    let host = &fleet.hosts[0];
+    let stall = "if rm stall 2>/dev/null; then touch ~/stalled; cat >/dev/null; exit; fi";
+    let codex = host.script("stalling", &format!("{stall}\nexec codex \"$@\""));
+    fleet.configure(&format!("[defaults]\ncodex_command = {codex:?}"));
+    let options = [&WRITE[..], &["--verify", "touch stall; false", "--repair", "1"]].concat();
+    let mut running = spawn_turn(&fleet, "say: first", &options);
+    eventually("the repair's Codex is starting", || host.home.join("stalled").exists());
+    running.signal(Signal::KILL);
+    running.finish();
+    let lost = job(&fleet, "wait", &[]).exits(1).prints("since the turn lost its connection");
+    assert_eq!(codes(&lost), ["verify_failed"]);
+    assert_eq!(fleet.model.turns().len(), 1);
 }
 
 #[test]
