@@ -96,10 +96,16 @@ impl FaultyFleet {
         self.fleet.spawn([args, &["--jsonl", "--connect-timeout", &limit]].concat())
     }
 
-    /// Runs a command, and injects faults for about as long as `turns` turns take, also once the command
-    /// has left its work to the hosts. Returns the entries that it printed.
+    /// Runs a command under [`Self::disturb`], and returns the entries that it printed.
     pub fn run(&mut self, step: &'static str, turns: usize, args: &[&str]) -> Vec<Value> {
         let running = self.spawn(args);
+        self.disturb(step, turns, &running);
+        entries(running)
+    }
+
+    /// Injects faults for about as long as `turns` turns take, also once the command has left its work
+    /// to the hosts.
+    pub fn disturb(&mut self, step: &'static str, turns: usize, running: &RunningCommand) {
         for number in 1..=self.density * (turns + self.random.usize(1..=2)) {
             // This sleep chooses the random point of the fault.
             let share = self.random.f64().powi(2) * turns.max(1) as f64 / 3.0;
@@ -115,13 +121,12 @@ impl FaultyFleet {
             self.random.shuffle(&mut faults);
             self.random.shuffle(&mut hosts);
             let hits = |fault: &InjectedFault| {
-                hosts.iter().any(|host| self.inject(*fault, *host, &running))
+                hosts.iter().any(|host| self.inject(*fault, *host, running))
             };
             if let Some(fault) = faults.into_iter().find(hits) {
                 *self.injected.entry((step, fault)).or_default() += 1;
             }
         }
-        entries(running)
     }
 
     fn inject(&mut self, fault: InjectedFault, host: usize, controller: &RunningCommand) -> bool {

@@ -7,6 +7,7 @@
 mod faults;
 
 use std::collections::{BTreeMap, HashSet};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use testbed::eventually;
@@ -15,6 +16,9 @@ use self::faults::{FaultyFleet, entries};
 use crate::common::*;
 
 const WITH_RUNNERS: [&str; 2] = ["-H", "host[1-2]"];
+
+/// The key under which the moves of tasks are counted among the endings.
+const MOVES: &str = "list: moves";
 
 struct SoakRun {
     faulty: FaultyFleet,
@@ -44,6 +48,7 @@ fn no_fault_breaks_a_promise() {
     println!("{round} rounds, {} faults", soak.faulty.fault_count());
     soak.faulty.print_faults();
     println!("endings: {:#?}", soak.endings);
+    assert!(wanted < 500 || soak.endings[MOVES] > 0, "no task has moved");
 }
 
 impl SoakRun {
@@ -72,6 +77,9 @@ impl SoakRun {
                 let rounds = last["result"]["rounds"].as_array().unwrap();
                 let kinds: Vec<_> = rounds.iter().map(|round| &round["kind"]).collect();
                 assert_eq!(json!(kinds), json!(["prompt", "resume", "repair"]), "{last}");
+            } else if last["error"]["code"] == "verify_failed" {
+                let cause = format!("repair: verify_failed, with {}", last["result"]["warnings"]);
+                *self.endings.entry(cause).or_default() += 1;
             }
         }
     }
@@ -113,31 +121,34 @@ impl SoakRun {
         ended
     }
 
-    /// A list on a slow host and a fast one, with two followers.
+    /// A list on a slow host and a fast one, with two followers. Unless the first command waits, the
+    /// slow host finishes nothing until the followers have had their faults.
     fn list(&mut self) {
         let name = self.name.clone();
-        let slow_ms = 1500 + 3 * self.faulty.turn_time.as_millis();
-        let prompts: Vec<_> = (1..=3).map(|task| format!("{name}-task-{task}")).collect();
+        let waits = self.faulty.random.u8(..4) == 0;
+        let delay = match waits {
+            true => format!("sleep: {}", 3 * self.faulty.turn_time.as_millis()),
+            false => format!("gate: {name}"),
+        };
+        let prompts: Vec<_> = (1..=5).map(|task| format!("{name}-task-{task}")).collect();
         for prompt in &prompts {
-            self.faulty
-                .fleet
-                .model
-                .script(prompt, &format!("@host1 sleep: {slow_ms}\nsay: {prompt}"));
+            self.faulty.fleet.model.script(prompt, &format!("@host1 {delay}\nsay: {prompt}"));
         }
         self.faulty.fleet.controller.write("tasks", prompts.join("\n"));
         let title = format!("list {name}.");
         let mut start = vec!["turn", "run", "--tasks", "tasks", "--title", &title];
-        start.extend(
-            WITH_RUNNERS.into_iter().chain((self.faulty.random.u8(..3) == 0).then_some("--wait")),
-        );
+        start.extend(WITH_RUNNERS.into_iter().chain(waits.then_some("--wait")));
         let mut seen = self.faulty.run("list", 0, &start);
         let listed = self.faulty.fleet.run(["job", "list", "--json", "--search", &title]).json();
         // The command may have died before it journaled the job.
         let Some(id) = listed["jobs"][0]["id"].as_str() else { return };
         let wait = ["job", "wait", id];
-        let second_follower = self.faulty.spawn(&wait);
-        seen.extend(self.faulty.run("list", 4, &wait));
-        seen.extend(entries(second_follower));
+        let followers = [self.faulty.spawn(&wait), self.faulty.spawn(&wait)];
+        // A turn moves once it has been seen queued for a second, so this aims the faults at the moves.
+        std::thread::sleep(Duration::from_millis(800));
+        self.faulty.disturb("list", 4, &followers[0]);
+        self.faulty.fleet.model.release(&name);
+        seen.extend(followers.into_iter().flat_map(entries));
 
         let fleet = &self.faulty.fleet;
         fleet.run(wait);
@@ -145,7 +156,7 @@ impl SoakRun {
         let ended = fleet.run(["job", "wait", id, "--json"]).results();
         let history = fleet.run(["job", "show", id, "--history", "--json"]);
         let moves = each(&history, "/result/movedTo").into_iter().filter(|to| !to.is_empty());
-        *self.endings.entry("list: moves".to_owned()).or_default() += moves.count();
+        *self.endings.entry(MOVES.to_owned()).or_default() += moves.count();
         assert_eq!(ended.len(), prompts.len(), "{history:?}");
         for (last, prompt) in ended.iter().zip(&prompts) {
             let sent = self.faulty.fleet.model.count(prompt);
