@@ -19,6 +19,9 @@ pub enum ToyboxCommand {
     /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
     Run { id: RecordId },
+    /// Send the last notice of a turn whose runner has died
+    #[command(hide = true)]
+    Notify { id: RecordId },
     /// Run one intent that is not a turn; stdin is the lock of its record
     #[command(hide = true)]
     Attempt { name: String },
@@ -45,6 +48,7 @@ impl ToyboxCommand {
                 toybox::runner::run(&home, &id, stdin_file()?, forwarded_agent().as_deref())
                     .await?;
             }
+            Self::Notify { id } => toybox::runner::announce_loss(&home, &id).await?,
             Self::Attempt { name } => {
                 toybox::run_attempt(config(context, home)?, &name, stdin_file()?).await?;
             }

@@ -1,7 +1,9 @@
 //! A runner: a detached process that waits for a slot, runs a record's turn and stores the outcome.
+//! If it dies, whoever finds that out kills its turn's processes and has its last notice sent.
 
 use std::fs::File;
 use std::path::Path;
+use std::process::Stdio;
 
 use jiff::Timestamp;
 use tracing_subscriber::filter::Targets;
@@ -9,12 +11,12 @@ use tracing_subscriber::prelude::*;
 
 use super::agent_link::AgentLink;
 use super::slots::WorkspaceSlots;
-use super::{AccountHome, delegations, reaper};
+use super::{AccountHome, ToyboxConfig, delegations, reaper};
 use crate::protocol::{
     Fault, FaultCode, Outcome, RecordId, Status, TurnEvent, TurnPhase, TurnResult, TurnSpec,
 };
 use crate::session::HostConnection;
-use crate::turn::{NoticeSubject, Notifier, RecordWriter};
+use crate::turn::{NoticeSubject, Notifier, RecordWriter, kill_processes};
 
 /// Runs the turn of the record `id`, whose `lock` the toybox has handed over. The process must do
 /// nothing else, since all its children are killed at the end. `agent` is the socket of the SSH agent
@@ -108,4 +110,34 @@ async fn run_in_slot(
     reaper::kill_descendants();
     slots.record_outcome(&outcome, started_at);
     Ok(outcome)
+}
+
+impl ToyboxConfig {
+    /// Does what the dead runner of `id` would have done last. It is safe to repeat.
+    pub(super) async fn clean_up_after_runner(&self, id: &RecordId) {
+        AgentLink::of_turn(&self.home, id).remove();
+        let _ = kill_processes(&HostConnection::on_this_machine(self.launch.clone()), id).await;
+        let Ok(record) = self.home.runners().get(id) else { return };
+        let command = record.marker().ok().and_then(|marker| marker.start?.spec.notify);
+        if command.is_some_and(|command| !command.is_empty())
+            && record.claim_notice_of_loss().unwrap_or(false)
+        {
+            // The command may be slow, and the caller is about to report the loss.
+            let _ = self.spawn(&["notify", record.id()], Stdio::null(), Stdio::null());
+        }
+    }
+}
+
+/// Sends the last notice of the turn `id`, whose runner has died.
+pub async fn announce_loss(home: &AccountHome, id: &RecordId) -> Result<(), Fault> {
+    // As in `run`, a failure leaves the process detached well enough.
+    let _ = rustix::process::setsid();
+    let record = home.runners().get(id)?;
+    let start = record.start()?;
+    // Whatever has the turn's own mark is killed each time that the loss is found.
+    let spec = TurnSpec { id: format!("notice-{id}").into(), ..start.spec };
+    let connection = HostConnection::on_this_machine(record.marker()?.launch);
+    let subject = start.origin.map(NoticeSubject::from).unwrap_or_default();
+    Notifier::new(&connection, &spec, subject).announce_loss(&record.outcome()?).await;
+    Ok(())
 }

@@ -13,7 +13,7 @@ use crate::protocol::runner::{
 };
 use crate::protocol::{Fault, FaultCode, Outcome, RecordId, Status};
 use crate::session::{TURN_VARIABLE, clear_turn_mark};
-use crate::turn::{self, RecordMarker, RecordWriter, TurnControl, TurnRecord};
+use crate::turn::{RecordMarker, RecordWriter, TurnControl, TurnRecord};
 
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 
@@ -74,8 +74,7 @@ impl ToyboxServer {
             None => record.poll(poll.from, Duration::ZERO).await?,
         };
         if events.outcome.code() == Some(FaultCode::RunnerLost) {
-            agent_link.remove();
-            let _ = turn::kill_processes(&self.app.connection, &poll.id).await;
+            self.config.clean_up_after_runner(&poll.id).await;
         }
         Ok(events)
     }

@@ -98,6 +98,12 @@ impl Notifier {
         outcome
     }
 
+    /// Sends the notice of the end of a turn whose runner has died. No result is left to take a warning.
+    pub async fn announce_loss(mut self, outcome: &Outcome) {
+        self.send(NoticeKind::Ended, outcome).await;
+        self.connection.wait_for_exits().await;
+    }
+
     async fn watch(&mut self, record: &TurnRecord) -> Infallible {
         let mut last_approval = None;
         let mut seen_messages = 0;

@@ -13,7 +13,7 @@ use crate::protocol::runner::RunnerStart;
 use crate::protocol::{Fault, FaultCode};
 use crate::session::HostConnection;
 use crate::toybox::{ToyboxConfig, on_disk};
-use crate::turn::{self, TurnRecord};
+use crate::turn::TurnRecord;
 use crate::workspace::{self, PruneMode, TaskAddress};
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl QueueHandle {
         })
         .await?;
         for (scheduled, code) in ended {
-            clean_up(&scheduled, code).await;
+            clean_up(&self.config, &scheduled, code).await;
         }
         result
     }
@@ -99,10 +99,9 @@ impl QueueHandle {
     }
 }
 
-/// Kills the processes of a run whose runner has died.
-pub(super) async fn clean_up(scheduled: &ScheduledRun, code: Option<FaultCode>) {
+/// Kills the processes of a run whose runner has died, and has its notice sent.
+pub(super) async fn clean_up(config: &ToyboxConfig, run: &ScheduledRun, code: Option<FaultCode>) {
     if code == Some(FaultCode::RunnerLost) {
-        let connection = HostConnection::on_this_machine(scheduled.launch.clone());
-        let _ = turn::kill_processes(&connection, &scheduled.attempt().into()).await;
+        config.clean_up_after_runner(&run.attempt().into()).await;
     }
 }

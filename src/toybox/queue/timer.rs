@@ -247,7 +247,7 @@ impl QueueTimer {
             Ok(None | Some((_, RunStage::Dropped))) => return,
             Ok(Some((scheduled, RunStage::Ended(code)))) => {
                 tracing::debug!(id = scheduled.intent.id, ?code, "the intent has ended");
-                return clean_up(&scheduled, code).await;
+                return clean_up(&self.config, &scheduled, code).await;
             }
             Ok(Some((_, RunStage::Running))) => entry.is_running = true,
             Ok(Some((_, RunStage::Waiting))) if !may_start => {}

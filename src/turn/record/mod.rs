@@ -11,6 +11,7 @@
 //! | `answered.json` | the result so far, from Codex's answer until the end |
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
 //! | `ending.json` | how the turn ended, while the notice of that is being sent |
+//! | `loss-noticed` | a process has taken on the notice that the runner has died |
 //! | `runner.log` | the runner's debug log |
 //! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
 //! | `result.json` | how the turn ended; never replaced, except by a tombstone when it is pruned |
@@ -248,6 +249,11 @@ impl TurnRecord {
             }
             pause = pause.mul_f32(1.2).min(Duration::from_millis(100));
         }
+    }
+
+    /// Returns `true` to the first caller, who is to send the notice that the runner has died.
+    pub fn claim_notice_of_loss(&self) -> Result<bool, Fault> {
+        self.create_once("loss-noticed", &())
     }
 
     /// The file that a runner gets as its stderr.

@@ -1,7 +1,7 @@
 //! `--notify` and the inventory's `notify`.
 
 use serde_json::{Value, json};
-use testbed::{InstalledToybox, TestFleet, TestHost, eventually};
+use testbed::{FinishedCommand, InstalledToybox, TestFleet, TestHost, eventually};
 
 use super::{kill_runners, pluck};
 use crate::common::*;
@@ -75,6 +75,31 @@ fn a_command_that_fails_floods_or_hangs_changes_no_status() {
         assert!(warning.starts_with("a notice failed") && warning.contains(cause), "{warning}");
     }
     fleet.wait_until_idle();
+}
+
+#[test]
+fn a_dead_runner_gets_one_notice_from_whoever_finds_it() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let host = &fleet.hosts[0];
+    fleet.configure(&format!("[defaults]\nnotify = {RECORD:?}"));
+    fleet.run(["turn", "run", "gate: job"]).ok();
+    fleet.model.wait_at("job", 1);
+    kill_runners(&fleet);
+    job(&fleet, "wait", &[]).exits(1);
+    wait_for_notices(host, 1);
+    let laptop = fleet.another_controller();
+    let mut find = fleet.command_on(&laptop[0]);
+    FinishedCommand::of(find.args(["job", "list", "-H", "all"])).ok().prints("1 failed");
+    fleet.wait_until_idle();
+
+    // The timer finds this one, with nobody connected.
+    fleet.run(["deferred", "create", "gate: deferred"]).ok();
+    fleet.model.wait_at("deferred", 1);
+    kill_runners(&fleet);
+    wait_for_notices(host, 2);
+    fleet.wait_until_idle();
+    let notices = wait_for_notices(host, 2);
+    assert_eq!(pluck(&notices, "/error/code"), json!(["runner_lost", "runner_lost"]));
 }
 
 #[test]
