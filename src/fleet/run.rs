@@ -51,6 +51,8 @@ pub(super) struct WorkList {
     pub items: Vec<WorkItem>,
     /// Whether the items are turns. A host is then probed first, and runs as many as it has slots.
     pub items_are_turns: bool,
+    /// Whether the probe only connects, so that the turns send their code while the toybox starts.
+    pub items_send_code: bool,
 }
 
 pub(super) struct FinishedWork<T = TurnResult> {
@@ -97,7 +99,7 @@ impl WorkContext {
 
 impl WorkList {
     pub fn new(hosts: Vec<Arc<Host>>, items: Vec<WorkItem>) -> Self {
-        Self { job: None, hosts, items, items_are_turns: false }
+        Self { job: None, hosts, items, items_are_turns: false, items_send_code: false }
     }
 }
 
@@ -113,7 +115,7 @@ impl Fleet {
         work_list: WorkList,
         work: impl Fn(WorkContext) -> F,
     ) -> FleetReport<T> {
-        let WorkList { job, hosts, items, items_are_turns } = work_list;
+        let WorkList { job, hosts, items, items_are_turns, items_send_code } = work_list;
         let subject = |index: usize, host: usize| ReportSubject {
             host: hosts[host].name.clone(),
             task: items[index].task.clone(),
@@ -163,6 +165,7 @@ impl Fleet {
                         }
                         let probe = async move {
                             let usable = match items_are_turns {
+                                true if items_send_code => connection.connect().await.map(drop),
                                 true => connection.builtin_session().await.map(drop),
                                 false => Ok(()),
                             };

@@ -237,6 +237,7 @@ impl JobManager {
     ) -> FleetReport {
         let mut work_list = selection.work_list();
         work_list.items_are_turns = true;
+        work_list.items_send_code = selection.sends_code_at_once();
         for (item, placement) in work_list.items.iter_mut().zip(selection.placements()) {
             item.placement = placement;
         }

@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::JobManager;
+use super::{JobManager, JobSelection};
 use crate::fleet::TURN_TIMEOUT;
 use crate::inventory::Host;
 use crate::journal::{HostUse, TaskPlacement, TurnPlan};
@@ -29,6 +29,18 @@ impl JobManager {
             place(plans, hosts, &self.journal.host_use(since).await?);
         }
         Ok(())
+    }
+}
+
+impl JobSelection {
+    /// Whether each turn is to send its code as soon as its host is connected. A pooled turn is not,
+    /// since it should go only to a host whose toybox has answered.
+    pub(super) fn sends_code_at_once(&self) -> bool {
+        self.turns.iter().all(|turn| {
+            self.is_ours_to_send(turn)
+                && turn.plan.placement != TaskPlacement::Pooled
+                && turn.plan.spec.workspace.source_to_check_out().is_some()
+        })
     }
 }
 

@@ -108,13 +108,17 @@ async fn start(task: &mut ActiveTask) {
 async fn try_start(task: &mut ActiveTask) -> Result<(), Fault> {
     move_to_this_host(task).await?;
     task.context.connection.launch().check_codex_args()?;
-    let executor = RecordClient::choose_executor(task).await?;
+    let stage = async {
+        if !task.is_ours_to_send() {
+            return Ok(());
+        }
+        let holder = CacheHolder::Job(task.command.job.id.clone());
+        Box::pin(task.command.stager.stage(&task.context, &task.turn.plan.spec, &holder)).await
+    };
+    // The toybox may still have to start, and the inputs travel meanwhile.
+    let (executor, ()) = tokio::try_join!(biased; RecordClient::choose_executor(task), stage)?;
     if task.turn.plan.spec.prompt.is_empty() {
         task.turn.plan.spec.prompt = fetch_prompt(task).await?;
-    }
-    if task.is_ours_to_send() {
-        let holder = CacheHolder::Job(task.command.job.id.clone());
-        Box::pin(task.command.stager.stage(&task.context, &task.turn.plan.spec, &holder)).await?;
     }
     // This repeats only if the turn's id turns out to be spent.
     while task.is_ours_to_send() && mark_sent(task, executor).await? {

@@ -10,11 +10,14 @@ record_checkout() {
   if [ -n "$1" ] && git check-ignore -q -- ".$1/"; then fail "git ignores that folder"; fi
   format=$(git rev-parse --show-object-format)
   open_cache "$format"
+  # In a long history, the search for the latest tag takes about as long as the snapshot.
+  describe_origin >"$scratch/origin" &
   take_snapshot "$scratch/result"
+  wait $!
   read -r snapshot <"$scratch/result"
   mv -f "$cache/holds/$hold" "$cache/holds/new-$snapshot"
   report snapshot "$snapshot"
-  describe_origin
+  cat "$scratch/origin"
 }
 
 is_partial_clone() { git config --get-regexp '^remote\..*\.promisor$' >/dev/null; }
