@@ -160,6 +160,12 @@ pub(super) async fn submit(
             "The other attempts are canceled only once a command such as `job wait` sees one succeed.",
         );
     }
+    if job_spec.may_be_read_only(hosts) {
+        output::write_stderr(
+            "Codex can only read this code, unless the host's own `sandbox_mode` allows more. To let it \
+             edit, add --sandbox workspace-write, or set `sandbox` in the inventory.",
+        );
+    }
     let start = async |fleet| {
         let jobs = context.jobs(fleet)?;
         let selection = jobs.submit(job_spec, hosts).await?;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::job_spec::{JobPrompts, JobSpec};
 use super::task_list::{TASK_LIMIT, TaskLine, bad_line};
+use crate::inventory::Host;
 use crate::protocol::{CodeSource, Fault, FaultCode, RepositorySource};
+use crate::session::app_server_args;
 
 /// One repository on each line. Blank lines and comments are skipped.
 pub fn parse_repositories(file: &str, text: &str) -> Result<Vec<RepositorySource>, Fault> {
@@ -57,6 +59,22 @@ impl JobSpec {
             }
         }
         Ok(self)
+    }
+
+    /// Whether a task has a source, and some host is told of no sandbox. Codex does not trust a
+    /// source's worktree, so it then only reads there unless its own configuration says otherwise.
+    pub fn may_be_read_only(&self, hosts: &[Host]) -> bool {
+        let has_source = self.spec.workspace.source.is_some()
+            || matches!(&self.prompts, JobPrompts::Tasks { tasks, .. }
+                if tasks.iter().any(|task| task.source.is_some()));
+        let names_none = |host: &Host| {
+            let options = self.spec.options.clone().or(&host.turn);
+            let arguments = app_server_args(&host.launch.codex_args);
+            options.sandbox.is_none()
+                && options.permissions.is_none()
+                && !arguments.iter().any(|argument| argument.starts_with("sandbox_mode"))
+        };
+        has_source && hosts.iter().any(names_none)
     }
 }
 

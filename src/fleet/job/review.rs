@@ -173,7 +173,9 @@ impl JobManager {
                 let result = own.or(earlier).unwrap_or_default();
                 let Some(cwd) = result.cwd.clone() else {
                     let message = format!("the task has no working folder yet ({status})");
-                    return Err(Fault::new(FaultCode::NotStarted, message));
+                    let fault = Fault::new(FaultCode::NotStarted, message);
+                    let hint = status.is_live().then(|| hint![JobWait, " first"]);
+                    return Err(Fault { hint, ..fault });
                 };
                 let checkout_id = task.turn.plan.spec.workspace.checkout_id;
                 let folder =

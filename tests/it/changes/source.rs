@@ -264,6 +264,7 @@ fn each_repository_is_a_task_that_starts_from_a_fresh_fetch_on_the_host_that_has
     // The first host fetches it all. The second cannot fetch LFS content, so it is sent that.
     for host in ["host2", "host1"] {
         let run = turn(&fleet, check, &["--repo", &url, "-H", host]).ok();
+        assert!(run.stderr.contains("add --sandbox workspace-write"), "{run:?}");
         assert!(answers(&run)[0].contains("60000\nv1\n9"), "{:?}", answers(&run));
         assert_eq!(caches(laptop), 1);
     }
