@@ -2,9 +2,10 @@
 //!
 //! The host sends no history, only each commit's text and its changes. This machine makes each commit
 //! again, on top of the latest commit that the remote has. So nothing else that lies beneath the task's
-//! commits can be published. Where nothing does, the commits come out the same as the host's.
+//! commits can be published. Where nothing does, and the user does not sign, the commits come out the
+//! same as the host's.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use futures::future::try_join_all;
@@ -12,6 +13,7 @@ use futures::future::try_join_all;
 use super::change::{ChangeSet, ObjectId};
 use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::pack::StoredPack;
+use super::path::{PathSet, RepoPath};
 use super::record::TaskWork;
 use super::remote::{BaseChoice, RemoteRepository};
 use super::task::{OpenTask, TaskAddress};
@@ -28,6 +30,8 @@ pub struct PushSpec {
     pub job: JobId,
     pub remote: RepositoryUrl,
     pub origin: RemoteOrigin,
+    /// The checkout on this machine that `--from` has sent.
+    pub checkout: Option<String>,
     pub branch: String,
     pub base: BaseChoice,
     /// The commit that `job commit` made, and the fingerprint of the task's changes at that time.
@@ -65,6 +69,8 @@ struct HostCommit {
 /// The task's branch on its host.
 struct HostBranch {
     work: TaskWork,
+    /// The old and the new path of each file that `job diff` shows as renamed.
+    renames: Vec<[RepoPath; 2]>,
     /// The latest commits with their subjects, newest first.
     history: Vec<(ObjectId, String)>,
     /// Oldest first.
@@ -81,7 +87,8 @@ pub async fn push(
         url_check::check(&task.shell, &spec.remote, spec.origin).await?;
         let branch = HostBranch::read(&mut task, spec).await;
         let branch = branch.map_err(with_context("cannot read the task's commits"))?;
-        let remote = RemoteRepository::open(local, &spec.job, &spec.remote).await?;
+        let checkout = spec.checkout.as_deref();
+        let remote = RemoteRepository::open(local, &spec.job, &spec.remote, checkout).await?;
         let pushed = Box::pin(branch.push(&task.shell, &remote, spec)).await;
         remote.shell.close().await;
         pushed
@@ -123,8 +130,17 @@ impl HostBranch {
             reading.push(HostCommit::read(shell, id, None));
         }
         reading.push(HostCommit::read(shell, &tip, Some(&work.changes)));
-        let commits = try_join_all(reading).await?;
-        Ok(Self { work, history, commits })
+        let described = summary::describe(shell, &task.stored.record, &work);
+        let (commits, diff) = tokio::try_join!(try_join_all(reading), described)?;
+        let paths: HashMap<_, _> =
+            work.changes.keys().map(|path| (parse::text(path.as_ref()), path)).collect();
+        let find = |name: &str| paths.get(name).copied().cloned();
+        let renames = diff
+            .files
+            .iter()
+            .filter_map(|file| Some([find(file.renamed_from.as_deref()?)?, find(&file.path)?]));
+        let renames = renames.collect();
+        Ok(Self { work, renames, history, commits })
     }
 
     async fn push(
@@ -167,6 +183,7 @@ impl HostBranch {
         let mut tip = start.clone();
         let mut has_moved = false;
         if pending < self.commits.len() {
+            self.check_renames(&remote.shell, fork.unwrap_or(&base.tip), start).await?;
             let sets: Vec<_> = self.commits.iter().map(|commit| &commit.changes).collect();
             let pack = StoredPack::fetch(host, &sets, spec.limit).await?;
             pack.import(&remote.shell).await?;
@@ -187,6 +204,31 @@ impl HostBranch {
         })
     }
 
+    /// Refuses a renamed file that the remote has never had, such as an untracked one of the user's.
+    /// `job diff` shows none of its content, and a push would publish all of it.
+    async fn check_renames(
+        &self,
+        shell: &GitShell,
+        fork: &ObjectId,
+        start: &ObjectId,
+    ) -> Result<(), Fault> {
+        let paths: PathSet = self.renames.iter().flatten().cloned().collect();
+        let (at_fork, at_start) = tokio::try_join!(
+            shell.versions_in(Some(fork), &paths),
+            shell.versions_in(Some(start), &paths)
+        )?;
+        let is_published =
+            |path: &RepoPath| at_fork.contains_key(path) || at_start.contains_key(path);
+        let private = self.renames.iter().filter(|paths| !paths.iter().any(is_published));
+        let private: Vec<_> = private.map(|[old, _]| old).collect();
+        if private.is_empty() {
+            return Ok(());
+        }
+        let message = "not pushed: the task has renamed files that the remote lacks:";
+        let hint = hint!["push those files first, or bring the changes here with ", JobApply];
+        Err(Fault::new(FaultCode::Conflict, message).quoting(&path::list(private)).hint(hint))
+    }
+
     /// Makes the commits from the index `pending` on again, on top of `tip`, and returns the last.
     async fn rebuild(
         &self,
@@ -195,6 +237,7 @@ impl HostBranch {
         mut tip: ObjectId,
         base: &str,
     ) -> Result<ObjectId, Fault> {
+        let user_signs = shell.run("print_signing").await?.starts_with(b"true");
         let mut earlier = ChangeSet::new();
         for (index, commit) in self.commits.iter().enumerate() {
             let is_last = index + 1 == self.commits.len();
@@ -211,8 +254,7 @@ impl HostBranch {
                     Fault::new(FaultCode::Conflict, message).quoting(&path::list(&conflicting)).hint(hint)
                 })?;
                 if !shell.diff_trees(Some(&tip), Some(&tree)).await?.is_empty() {
-                    let step = GitStep::new("store_commit").arg(commit.text_with(&tree, &tip));
-                    tip = ObjectId::parse(&shell.run(step).await?)?;
+                    tip = commit.store(shell, &tree, &tip, user_signs).await?;
                 }
             }
             if !is_last {
@@ -259,14 +301,31 @@ impl HostCommit {
         self.parts().0.split(|byte| *byte == b'\n')
     }
 
-    /// The commit's own text if it has exactly this tree and parent. Otherwise that of a copy, which
-    /// names the original, so that a later push knows that the remote has it.
-    fn text_with(&self, tree: &ObjectId, parent: &ObjectId) -> Vec<u8> {
+    /// Stores the commit itself if it has exactly this tree and parent, and needs no signature of the
+    /// user's. Otherwise stores a copy.
+    async fn store(
+        &self,
+        shell: &GitShell,
+        tree: &ObjectId,
+        parent: &ObjectId,
+        user_signs: bool,
+    ) -> Result<ObjectId, Fault> {
         let start = format!("tree {tree}\nparent {parent}\n");
         let rest = self.text.strip_prefix(start.as_bytes());
-        if rest.is_some_and(|rest| rest.starts_with(b"author ")) {
-            return self.text.to_vec();
+        let is_exact = !user_signs && rest.is_some_and(|rest| rest.starts_with(b"author "));
+        let text = if is_exact { self.text.to_vec() } else { self.copy_text(&start) };
+        let stored = ObjectId::parse(&shell.run(GitStep::new("store_commit").arg(text)).await?)?;
+        if !user_signs {
+            return Ok(stored);
         }
+        let signed = shell.run(GitStep::new("sign_commit").arg(&stored)).await;
+        let what = "not pushed: commit.gpgSign is set, and git cannot sign without a prompt";
+        ObjectId::parse(&signed.map_err(with_context(what))?)
+    }
+
+    /// The text of a copy that begins with `start`. It names the original, so that a later push knows
+    /// that the remote has it.
+    fn copy_text(&self, start: &str) -> Vec<u8> {
         let is_kept = |line: &&[u8]| {
             [&b"author "[..], b"committer ", b"encoding "].iter().any(|key| line.starts_with(key))
         };

@@ -43,14 +43,19 @@ pub enum BaseChoice {
 }
 
 impl RemoteRepository {
+    /// `checkout` is the user's own clone of the remote, whose settings then apply.
     pub async fn open(
         local: &HostConnection,
         job: &JobId,
         url: &RepositoryUrl,
+        checkout: Option<&str>,
     ) -> Result<Self, Fault> {
         let shell = GitShell::start(local, &LaunchFolder::Any).await?;
         shell.load(include_str!("sh/remote.sh"));
         shell.load(&format!("task=$state/remotes/{}/{}", digest(&[job]), digest(&[url.as_str()])));
+        if let Some(checkout) = checkout {
+            shell.run_in_shell(&GitStep::new("adopt_settings").arg(checkout));
+        }
         let folder = parse::text(&shell.run("make_mirror_folder").await?).into();
         Ok(Self { shell, url: url.clone(), folder })
     }

@@ -10,6 +10,32 @@ make_mirror_folder() {
   printf %s "$task"
 }
 
+# Gives later steps the settings with which the checkout $1 reaches its remote and signs its commits.
+# They go into the environment, since they may hold a token.
+adopt_settings() {
+  general=$(list_settings /)
+  own=$(list_settings "$1")
+  count=${GIT_CONFIG_COUNT:-0}
+  separator=$(printf '\001')
+  # A second copy of a setting such as http.extraHeader would be added to the first.
+  while IFS= read -r setting; do
+    case $setting in '' | .) continue ;; *"$separator"*) ;; *) setting=$setting${separator}true ;; esac
+    value=$(printf %s "${setting#*"$separator"}" | tr '\001' '\n')
+    export "GIT_CONFIG_KEY_$count=${setting%%"$separator"*}" "GIT_CONFIG_VALUE_$count=$value"
+    count=$((count + 1))
+  done <<END
+${own#"${general%.}"}
+END
+  export GIT_CONFIG_COUNT="$count"
+}
+
+# The last line is a dot, so that a command substitution keeps the end of the line before it.
+list_settings() {
+  git -C "$1" config -z --get-regexp \
+    '^((user|gpg|credential|http|url)\.|(commit\.gpgsign|core\.sshcommand|lfs\.(push)?url)$)' 2>/dev/null | to_lines
+  echo .
+}
+
 # Makes the repository for the URL $1, with the object format $2. What counts is the history at the
 # place that a push reaches, so it also fetches from there. The remote has no refspec, or a push would
 # point a ref at a commit that only the scratch folder has.
@@ -47,6 +73,17 @@ list_unmerged() {
 
 # Stores the commit whose text is $1, and prints its id.
 store_commit() { printf %s "$1" | scratch_git hash-object -t commit -w --stdin; }
+
+print_signing() { optional git config --type=bool commit.gpgSign; }
+
+# Prints a signed copy of the commit $1. The user is its committer, whom a server matches with the key.
+sign_commit() {
+  show() { scratch_git -c log.showSignature=false log -1 --date=raw --format="format:$2" "$1" --; }
+  show "$1" %B >"$scratch/message"
+  GIT_AUTHOR_NAME=$(show "$1" %an) GIT_AUTHOR_EMAIL=$(show "$1" %ae) GIT_AUTHOR_DATE=@$(show "$1" %ad)
+  export GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_AUTHOR_DATE
+  scratch_git commit-tree -S -p "$1^" -F "$scratch/message" "$1^{tree}"
+}
 
 # Sends the content of the LFS pointers in the arguments after $1. Only the commit $1, which is the
 # remote's own, may name another LFS server.

@@ -33,9 +33,14 @@ fn five_attempts_from_my_checkout_give_one_fix() {
         "repo/Makefile",
         "test:\n\tgrep -q fixed n && test -f unpushed && test -f untracked\n",
     );
-    laptop.sh("cd repo; seq 20 >n; git add .; git commit -qm Tests; git remote set-url origin git@github.com:acme/app.git");
+    laptop.sh("cd repo; seq 20 >n; git add .; git commit -qm Tests; git remote set-url origin gh:acme/app.git");
     github.import("acme/app", &laptop.workspace());
-    laptop.sh("cd repo; touch unpushed untracked; git add unpushed; git commit -qm 'Not ready'; sed -i 1s/.*/mine/ n");
+    // Only the checkout's own settings say how to push and how to sign.
+    laptop.sh(r#"git config --global url.git@github.com:.insteadOf gh:
+        ssh-keygen -q -t ed25519 -N '' -f key; echo "* $(cat key.pub)" >signers
+        cd repo; git config "url.host1:$HOME/github/.pushInsteadOf" gh:; git config user.name Work
+        git config gpg.format ssh; git config user.signingKey "$HOME/key"; git config commit.gpgSign true"#);
+    laptop.sh("cd repo; touch unpushed untracked; echo private >draft; git add unpushed; git commit -qm 'Not ready'; sed -i 1s/.*/mine/ n");
     // Attempts 1 and 4 are on host1, 2 and 5 on host2, and 3 on host3.
     fleet.model.script(
         "Fix the flaky test",
@@ -47,18 +52,30 @@ fn five_attempts_from_my_checkout_give_one_fix() {
     run("codex-fleet job apply last").prints("2 files changed");
     assert_eq!(
         laptop.sh("cd repo; grep '[a-z]' n; git status --short"),
-        "mine\nfixed\n M n\n?? untracked\n?? where"
+        "mine\nfixed\n M n\n?? draft\n?? untracked\n?? where"
     );
     assert!(laptop.read("repo/where").contains("/host2/"));
 
-    // The winner can become a branch too, which has none of the user's own work.
+    // The winner can become a pull request too, which has none of the user's own work.
     run("codex-fleet job commit last --branch flaky -m Fix");
-    run("codex-fleet job push last").warns("the remote lacks: Not ready");
+    run("codex-fleet job pr last").warns("the remote lacks: Not ready").prints("acme/app/pull/1");
+    run("codex-fleet job push last").prints("flaky is up to date");
+    let signers = "-c gpg.ssh.allowedSignersFile=$HOME/signers";
+    assert_eq!(
+        github.git("acme/app", &format!("{signers} log -1 --format='%G? %cn' flaky")),
+        "G Work"
+    );
     assert_eq!(
         github.git("acme/app", "log --format='%an %s' --name-only main..flaky"),
-        "Me Fix\n\nn\nwhere"
+        "Work Fix\n\nn\nwhere"
     );
     assert_eq!(github.git("acme/app", "show flaky:n | grep '[a-z]'"), "fixed");
+
+    // The diff of a renamed file shows none of its content, so an untracked one must not be published.
+    run("codex-fleet job reply last 'run: mv draft moved' --wait");
+    run("codex-fleet job commit last --branch flaky -m Move");
+    job(&fleet, "push", &[]).exits(1).prints("renamed files that the remote lacks");
+    assert_eq!(github.git("acme/app", "log --format=%s main..flaky"), "Fix");
     fleet.wait_until_idle();
 }
 

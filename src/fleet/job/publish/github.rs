@@ -99,7 +99,14 @@ impl GitHubRepository {
     /// Fails unless the URL is that of a repository on github.com, or on a server to which `gh` is
     /// logged in. `gh` would send an enterprise token to any other.
     pub async fn of(url: &RepositoryUrl) -> Result<Self, Fault> {
-        let identity = url.identity();
+        let mut identity = url.identity();
+        // A server's name without a dot may be a short form from git's `insteadOf`.
+        if !identity.split('/').next().unwrap_or_default().contains('.')
+            && let Ok(Ok(full)) =
+                run("git", &["ls-remote", "--get-url", "--", url.as_str()], "").await
+        {
+            identity = RepositoryUrl::new(full.trim_end()).identity();
+        }
         let unknown = || {
             let url = one_line(url.as_str(), 200);
             let hint = "log in with `gh auth login --hostname`, or name another URL with --remote; \
@@ -114,14 +121,16 @@ impl GitHubRepository {
         if !server.starts_with(|letter: char| letter.is_ascii_alphanumeric()) {
             return Err(unknown());
         }
-        // A name without a dot is an alias in ssh_config, as people make for a second account.
-        if !server.contains('.')
+        let is_github = |name: &str| name == "github.com" || name.ends_with(".github.com");
+        // People make an alias in ssh_config for a second account, such as `work` or `github.com-work`.
+        if !is_github(&server)
             && let Ok(Ok(settings)) = run("ssh", &["-G", &server], "").await
+            && let Some(hostname) = settings.lines().find_map(|line| line.strip_prefix("hostname "))
+            && (is_github(hostname) || !server.contains('.'))
         {
-            let hostname = settings.lines().find_map(|line| line.strip_prefix("hostname "));
-            server = hostname.map_or(server, str::to_owned);
+            server = hostname.to_owned();
         }
-        if server == "github.com" || server.ends_with(".github.com") {
+        if is_github(&server) {
             server = "github.com".to_owned();
         } else if run("gh", &["auth", "status", "--active", "--hostname", &server], "")
             .await?

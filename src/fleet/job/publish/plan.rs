@@ -7,7 +7,7 @@ use crate::fleet::job::JobSelection;
 use crate::fleet::job::commit::with_suffix;
 use crate::fleet::job::review::PATCH_LIMIT;
 use crate::journal::{CommittedBranch, JournalTurn};
-use crate::protocol::{Fault, FaultCode, RepositoryUrl, Status, hint};
+use crate::protocol::{CodeSource, Fault, FaultCode, RepositoryUrl, Status, hint};
 use crate::workspace::{BaseChoice, PushSpec, RemoteOrigin};
 
 /// What the user has said of where the branches go.
@@ -115,10 +115,18 @@ fn plan_one_name(
             }
             _ => with_suffix(&committed.name, turn.plan.host.as_str()),
         };
+        let checkout = match turn.plan.spec.workspace.source.as_deref() {
+            // A host must not choose the folder whose settings name programs for git to run here.
+            Some(CodeSource::Checkout(checkout)) if !selection.job.was_found() => {
+                Some(checkout.path.clone())
+            }
+            _ => None,
+        };
         let spec = PushSpec {
             job: selection.job.id.clone(),
             remote: candidate.remote.clone(),
             origin: candidate.origin,
+            checkout,
             branch,
             base: candidate.base.clone(),
             commit: committed.commit.clone(),
