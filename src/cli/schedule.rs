@@ -10,17 +10,19 @@ use super::global::parse_duration;
 use super::input::PromptArgs;
 use super::output::table::{self, TableCell};
 use super::output::{EntryText, ResultPresentation};
+use super::turn::{JobArgs, warn_of_unfollowed_race};
 use super::turn_spec::TurnSpecArgs;
 use super::{CommandContext, CommandResult, deferred};
 use crate::fleet::FleetReport;
-use crate::fleet::deferred::FleetQueues;
+use crate::fleet::deferred::{FleetQueues, RunPlanner};
+use crate::fleet::job::JobSpec;
 use crate::ops::deferred::{RunDraft, ScheduleDraft};
 use crate::protocol::deferred::{
     AddedSchedule, QueueMode, Recurrence, ScheduleListing, ScheduleName, ScheduleStatus,
     check_schedule_name, target_title,
 };
-use crate::protocol::{HintContext, TurnSpec};
-use crate::text::one_line;
+use crate::protocol::{HintContext, Refetch, TurnSpec};
+use crate::text::{one_line, pluralize};
 
 /// Run a prompt again and again on the hosts, with no controller alive
 #[derive(clap::Args)]
@@ -75,11 +77,10 @@ struct ScheduleAddArgs {
     /// Replace a different schedule that has this name
     #[arg(long)]
     replace: bool,
-    /// What `job list` shows for it, after its name [default: the start of the prompt]
-    #[arg(long, value_name = "TEXT")]
-    title: Option<String>,
     #[command(flatten)]
     spec: TurnSpecArgs,
+    #[command(flatten)]
+    job: JobArgs,
 }
 
 impl ScheduleArgs {
@@ -114,15 +115,25 @@ impl ScheduleAddArgs {
             Some(interval) => Recurrence::every(interval, zone)?,
             None => Recurrence::cron(&self.cron.unwrap_or_default(), zone)?,
         };
-        let spec = self.spec.into_single_spec().await?;
-        let spec = TurnSpec { prompt: self.prompt.read(context)?, ..spec };
+        let sources = self.spec.sources().await?;
+        let spec = self.spec.into_spec()?;
+        let spec = TurnSpec { prompt: self.prompt.read_as(context, self.job.syntax())?, ..spec };
         let now = Timestamp::now();
         let next = describe_times(&times, times.times_after(now).take(3));
-        let action = format!("schedule {} for {next}: {}", self.name, one_line(&spec.prompt, 400));
         let mut draft = ScheduleDraft::new(self.name.clone(), times, RunDraft::of_turn(spec)?)?;
-        draft.run.title = self.title;
         draft.replace = self.replace;
         draft.run_now_as = self.now.then_some(now);
+        let options = self.job.add_to(JobSpec::of(""));
+        let is_race = options.first_wins;
+        let hosts = context.hosts()?;
+        RunPlanner::new(&self.name, &mut draft.run, options, sources, Refetch::Always)?
+            .plan(&mut draft.run, &hosts)?;
+        if context.global.dry_run {
+            let action = format!("schedule {} for {next}", self.name);
+            return context.dry_run(deferred::preview(&draft.run, &hosts, &action)).await;
+        } else if is_race {
+            warn_of_unfollowed_race();
+        }
 
         let hints = context.hint_context();
         let collect = hints.on_hosts("deferred collect");
@@ -135,23 +146,29 @@ impl ScheduleAddArgs {
             let is_added = report.entries.iter().any(|entry| entry.outcome.error.is_none());
             if is_added { advice.clone() } else { Vec::new() }
         });
-        let add = async |fleet, hosts: &[_]| {
+        let add = async |fleet| {
             let (queues, journal) = deferred::queues_and_journal(context, fleet, QueueMode::Local)?;
-            Ok(queues.add_schedule(&journal, hosts, draft).await)
+            Ok(queues.add_schedule(&journal, &hosts, draft).await)
         };
-        context.run_on_hosts(&action, show, add).await
+        context.run_and_print(show, add).await
     }
 }
 
 pub(super) fn describe_added(added: &AddedSchedule, hints: &HintContext) -> EntryText {
-    let ScheduleStatus { schedule, next, .. } = &added.schedule;
+    let ScheduleStatus { schedule, next, tasks, .. } = &added.schedule;
     let next = describe_times(&schedule.times, next.iter().copied());
     let mut notes = Vec::new();
     for warning in &added.warnings {
         notes.push(format!("warning: {warning}"));
         notes.extend(warning.hint.iter().map(|hint| format!("hint: {}", hint.completed(hints))));
     }
-    let stdout = format!("{} {}: {}\nnext: {next}", added.action, schedule.name, schedule.times);
+    let tasks = match tasks.as_deref() {
+        None => String::new(),
+        Some([]) => "\ntasks: none, since the other hosts have them all".to_owned(),
+        Some(names) => format!("\ntasks: {}", one_line(&names.join(", "), 400)),
+    };
+    let stdout =
+        format!("{} {}: {}\nnext: {next}{tasks}", added.action, schedule.name, schedule.times);
     EntryText { stdout, stderr: notes.join("\n") }
 }
 
@@ -160,12 +177,13 @@ fn listed() -> ResultPresentation<ScheduleListing> {
     let table = |report: &FleetReport<ScheduleListing>| {
         let mut rows = IndexMap::<_, Vec<_>>::new();
         for (subject, listing) in report.results() {
-            for ScheduleStatus { schedule, next, last_run } in &listing.schedules {
+            for ScheduleStatus { schedule, next, last_run, tasks } in &listing.schedules {
+                let tasks = tasks.as_ref().map(|names| pluralize(names.len(), "task") + ": ");
                 let cells = [
                     schedule.times.to_string(),
                     last_run.as_ref().map_or("none".to_owned(), |run| run.status.to_string()),
                     describe_times(&schedule.times, next.first().copied()),
-                    one_line(&target_title(&schedule.target), 50),
+                    tasks.unwrap_or_default() + &one_line(&target_title(&schedule.target), 50),
                 ];
                 rows.entry((schedule.name.clone(), cells)).or_default().push(subject);
             }

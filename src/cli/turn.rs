@@ -39,9 +39,6 @@ pub struct TurnRunArgs {
     /// An idempotency key: repeating the command with the same id, even from another machine, follows the first job instead of starting a second
     #[arg(long, value_name = "ID")]
     request_id: Option<RequestId>,
-    /// What `job list` calls the job [default: the start of the prompt]
-    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
-    title: Option<String>,
     #[command(flatten)]
     spec: TurnSpecArgs,
 
@@ -49,6 +46,16 @@ pub struct TurnRunArgs {
     #[arg(long, value_name = "FILE", conflicts_with = "thread_id", help_heading = MANY)]
     #[arg(group = super::unattended::VERIFIABLE)]
     tasks: Option<PathBuf>,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+/// The options that name a job and divide it into tasks, whether it starts now or later.
+#[derive(clap::Args)]
+pub(super) struct JobArgs {
+    /// What `job list` calls the job [default: the start of the prompt]
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    title: Option<String>,
     /// Try each prompt this many times, each in a worktree
     #[arg(long, value_name = "N", default_value = "1", conflicts_with = "thread_id")]
     #[arg(help_heading = MANY)]
@@ -78,7 +85,7 @@ impl TurnCommand {
 impl TurnRunArgs {
     fn into_job_spec(self, context: &CommandContext, until: FollowUntil) -> CommandResult<JobSpec> {
         let spec = self.spec.into_spec()?;
-        let syntax = if self.template { PromptSyntax::Template } else { PromptSyntax::Text };
+        let syntax = self.job.syntax();
         let prompts = match &self.tasks {
             Some(_) if self.prompt.is_given() => {
                 return Err(usage_error("give a prompt or --tasks, not both"));
@@ -86,17 +93,32 @@ impl TurnRunArgs {
             Some(path) => task_prompts(context, path, syntax)?,
             None => JobPrompts::One(self.prompt.read_as(context, syntax)?),
         };
-        Ok(JobSpec {
-            prompts,
+        let job_spec = self.job.add_to(job_spec_with_global_options(context, spec, until)?);
+        Ok(JobSpec { prompts, request_id: self.request_id, ..job_spec })
+    }
+}
+
+impl JobArgs {
+    pub(super) fn syntax(&self) -> PromptSyntax {
+        if self.template { PromptSyntax::Template } else { PromptSyntax::Text }
+    }
+
+    pub(super) fn add_to(&self, job_spec: JobSpec) -> JobSpec {
+        JobSpec {
             is_template: self.template,
             attempts: self.attempts.get(),
             is_spread: self.spread,
             first_wins: self.first,
-            request_id: self.request_id,
-            title: self.title,
-            ..job_spec_with_global_options(context, spec, until)?
-        })
+            title: self.title.clone(),
+            ..job_spec
+        }
     }
+}
+
+pub(super) fn warn_of_unfollowed_race() {
+    output::write_stderr(
+        "The other attempts are canceled only once a command such as `job wait` sees one succeed.",
+    );
 }
 
 /// The tasks in the file at `path`, each followed by whatever is piped in.
@@ -156,9 +178,7 @@ pub(super) async fn submit(
     }
     let show = turn_text::started(context, until, job_spec.spec.checks.output_schema.is_some());
     if job_spec.first_wins && until == FollowUntil::FirstStatus {
-        output::write_stderr(
-            "The other attempts are canceled only once a command such as `job wait` sees one succeed.",
-        );
+        warn_of_unfollowed_race();
     }
     if job_spec.may_be_read_only(hosts) {
         output::write_stderr(

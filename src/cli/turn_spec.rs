@@ -60,19 +60,6 @@ impl TurnSpecArgs {
         self.source.read(self.base.as_deref()).await
     }
 
-    /// As [`Self::into_spec`] with the source in it, for a command that gives every host the same turn.
-    pub async fn into_single_spec(self) -> CommandResult<TurnSpec> {
-        let mut sources = self.sources().await?;
-        let mut spec = self.into_spec()?;
-        if sources.len() > 1 {
-            return Err(usage_error("this command takes one repository")
-                .hint("run it once for each, or use `turn run`"));
-        } else if let Some(source) = sources.pop() {
-            spec.workspace.start_from(source);
-        }
-        Ok(spec)
-    }
-
     /// A spec with no prompt. Call this before the prompt is read, since the schema may come from stdin.
     pub fn into_spec(self) -> CommandResult<TurnSpec> {
         let output_schema = self.output_schema.as_deref().map(read_schema).transpose()?;

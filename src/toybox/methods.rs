@@ -46,7 +46,7 @@ impl ToyboxServer {
             RunnerAnswer => done(self.answer_turn(parse(params)?)),
             RunnerCancel => done(self.cancel_turn(parse(params)?).await),
             RunnerEvents => self.poll_turn(parse(params)?).await.map(raw),
-            RunnerList => self.list_turns().map(raw),
+            RunnerList => self.list_turns_and_due_tasks().await.map(raw),
             RunnerPrune => done(self.prune_turn(parse(params)?).await),
             RunnerRead => self.record(&parse::<RunnerTarget>(params)?.id)?.start().map(raw),
             RunnerSeal => self.seal_turn(parse(params)?).await.map(raw),

@@ -6,13 +6,18 @@ use jiff::ZonedDateTime;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{display, due_time, queues_and_journal};
+use super::{display, due_time, preview};
 use crate::cli::input::{self, PromptArgs};
+use crate::cli::turn::{JobArgs, warn_of_unfollowed_race};
 use crate::cli::turn_spec::TurnSpecArgs;
 use crate::cli::{CommandContext, CommandResult, usage_error};
+use crate::fleet::Fleet;
+use crate::fleet::deferred::{FleetQueues, RunPlanner};
+use crate::fleet::job::JobSpec;
 use crate::ops::deferred::IntentDraft;
-use crate::protocol::deferred::{QueueMode, format_time, target_title};
-use crate::text::{one_line, quote};
+use crate::protocol::Refetch;
+use crate::protocol::deferred::{QueueMode, format_time};
+use crate::text::quote;
 
 /// Queue a prompt on every host, under one id; its turns are a job
 #[derive(clap::Args)]
@@ -28,9 +33,6 @@ pub struct DeferredCreateArgs {
     /// Its id; the same one again creates it only where it is missing [default: a random one]
     #[arg(long)]
     id: Option<String>,
-    /// What `job list` shows for it, after its id [default: the start of the prompt]
-    #[arg(long, value_name = "TEXT")]
-    title: Option<String>,
     /// The params of deferred.create, or - to read them from stdin, in place of a prompt
     #[arg(long, value_name = "JSON")]
     params_json: Option<String>,
@@ -39,17 +41,34 @@ pub struct DeferredCreateArgs {
     params_file: Option<PathBuf>,
     #[command(flatten)]
     spec: TurnSpecArgs,
+    #[command(flatten)]
+    job: JobArgs,
 }
 
 impl DeferredCreateArgs {
     pub async fn run(self, context: &CommandContext, mode: Option<QueueMode>) -> CommandResult {
         let now = ZonedDateTime::now();
-        let (draft, named) = self.into_draft(context, &now).await?;
-        let title = one_line(&target_title(draft.run.target()), 400);
+        let sources = self.spec.sources().await?;
+        let options = self.job.add_to(JobSpec::of(""));
+        let is_race = options.first_wins;
+        let (mut draft, named) = self.into_draft(context, &now)?;
+        let id = draft.id().to_owned();
+        let planner = RunPlanner::new(&id, &mut draft.run, options, sources, Refetch::IfPossible)?;
+        let hosts = context.hosts()?;
+        planner.plan(&mut draft.run, &hosts)?;
         let due = draft.run_at().map_or("now".to_owned(), |time| due_time::describe(time, &now));
-        let action = format!("queue, due {due}: {title}");
-        let id = quote(draft.id()).to_string();
-        let pull = context.hint_context().on_hosts(&format!("deferred pull {id}"));
+        if context.global.dry_run {
+            return context
+                .dry_run(preview(&draft.run, &hosts, &format!("queue, due {due}")))
+                .await;
+        } else if is_race {
+            warn_of_unfollowed_race();
+        }
+        let id = quote(&id).to_string();
+        let pull = match draft.run.has_many_tasks() {
+            true => format!("`codex-fleet job wait {id}`"),
+            false => context.hint_context().on_hosts(&format!("deferred pull {id}")),
+        };
         let show = display::created(due).advice(move |report| {
             let made = report.entries.iter().filter(|entry| entry.outcome.error.is_none()).count();
             let mut lines = Vec::from_iter((made > 0).then(|| format!("{pull} gets the answers.")));
@@ -61,20 +80,21 @@ impl DeferredCreateArgs {
             lines
         });
         let mode = mode.or(named).unwrap_or_default();
-        let create = async |fleet, hosts: &[_]| {
-            let (queues, journal) = queues_and_journal(context, fleet, mode)?;
-            Ok(queues.create(&journal, hosts, draft).await)
+        let create = async |fleet: Fleet| {
+            let jobs = context.jobs(fleet.without_reporting())?;
+            let queues = FleetQueues { fleet, mode, inventory: context.inventory_path()? };
+            Ok(queues.create(&jobs, &hosts, draft, &planner).await?)
         };
-        context.run_on_hosts(&action, show, create).await
+        context.run_and_print(show, create).await
     }
 
     /// Also returns the mode that the params name.
-    async fn into_draft(
+    fn into_draft(
         self,
         context: &CommandContext,
         now: &ZonedDateTime,
     ) -> CommandResult<(IntentDraft, Option<QueueMode>)> {
-        let spec = self.spec.into_single_spec().await?;
+        let spec = self.spec.into_spec()?;
         let given = match (self.params_json.as_deref(), &self.params_file) {
             (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
             (Some(text), _) => Some(input::parse_json("the params", text)?),
@@ -86,7 +106,10 @@ impl DeferredCreateArgs {
             }
             Some(params) if params["target"].is_object() => params,
             Some(_) => return Err(usage_error("the params need a `target` object")),
-            None => json!({"target": {"kind": "turn", "prompt": self.prompt.read(context)?}}),
+            None => {
+                let prompt = self.prompt.read_as(context, self.job.syntax())?;
+                json!({"target": {"kind": "turn", "prompt": prompt}})
+            }
         };
         let at = self.at.filter(|at| at.trim() != "now");
         if let Some(at) = &at {
@@ -98,7 +121,6 @@ impl DeferredCreateArgs {
         let mode = params.get("mode").filter(|mode| !mode.is_null()).map(QueueMode::deserialize);
         let mode = mode.transpose().map_err(|error| usage_error(format!("mode: {error}")))?;
         let mut draft = IntentDraft::new(params, spec, now.time_zone())?;
-        draft.run.title = self.title;
         if let Some(at) = at {
             draft = draft.by_our_clock(due_time::delay(&at).map(|span| span.to_string()));
         }

@@ -18,15 +18,16 @@ pub type QueuePresentation<T> = ResultPresentation<QueueResult<T>>;
 
 /// `due` is the time that the user asked for. An intent that already existed shows its own.
 pub fn created(due: String) -> QueuePresentation<CreatedIntent> {
-    each(move |_, CreatedIntent { intent, existed, notes, job, .. }| {
-        let Intent { id, status, run_at, .. } = intent;
-        let stdout = match existed {
-            true => format!("{id} was there already, and is {status}"),
-            false => format!(
-                "created {id}{}",
-                job.as_ref().map(|job| format!(", job {job}")).unwrap_or_default()
-            ),
+    each(move |_, created: &CreatedIntent| {
+        let CreatedIntent { intent: Intent { run_at, .. }, existed, notes, job, others, .. } =
+            created;
+        let job = job.as_ref().map(|job| format!(", job {job}")).unwrap_or_default();
+        let describe = |CreatedIntent { intent, existed, .. }: &CreatedIntent| match existed {
+            true => format!("{} was there already, and is {}", intent.id, intent.status),
+            false => format!("created {}{job}", intent.id),
         };
+        let lines: Vec<_> = std::iter::once(created).chain(others).map(describe).collect();
+        let stdout = lines.join("\n");
         let due = if *existed { local_time(run_at) } else { due.clone() };
         let stderr = notes.iter().fold(format!("due {due}"), |all, note| all + "\n" + note);
         EntryText { stdout, stderr }

@@ -7,13 +7,16 @@ mod due_time;
 use std::path::PathBuf;
 
 use super::{CommandContext, CommandExit, CommandResult, output};
-use crate::fleet::Fleet;
 use crate::fleet::deferred::FleetQueues;
+use crate::fleet::{Fleet, ReportSubject};
+use crate::inventory::Host;
 use crate::journal::Journal;
+use crate::ops::deferred::RunDraft;
 use crate::protocol::Fault;
 use crate::protocol::deferred::{
-    DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor,
+    DEFAULT_CURSOR, IntentStatus, PruneParams, QueueMode, RunDueParams, check_cursor, target_title,
 };
+use crate::text::one_line;
 
 /// Queue prompts on the hosts for later, and collect their results
 #[derive(clap::Args)]
@@ -160,6 +163,23 @@ pub(super) fn queues_and_journal(
 ) -> CommandResult<(FleetQueues, Journal)> {
     let journal = context.jobs(fleet.without_reporting())?.journal;
     Ok((FleetQueues { fleet, mode, inventory: context.inventory_path()? }, journal))
+}
+
+/// For `--dry-run`: `action` and the prompt, for each task of a run that has been planned.
+pub(super) fn preview(
+    run: &RunDraft,
+    hosts: &[Host],
+    action: &str,
+) -> Vec<(ReportSubject, String)> {
+    let mut lines = Vec::new();
+    for host in hosts {
+        for task in run.tasks_on(host) {
+            let title = one_line(&target_title(&run.target_of(&task)), 400);
+            let subject = ReportSubject { host: host.name.clone(), task: task.name };
+            lines.push((subject, format!("{action}: {title}")));
+        }
+    }
+    lines
 }
 
 async fn collect(

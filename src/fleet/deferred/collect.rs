@@ -1,7 +1,7 @@
 //! Collects the new results of every host's queue. Each result goes into the journal, then to the
 //! user, and only then is the host's cursor moved past it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -15,9 +15,7 @@ use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::{Journal, TurnScope};
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
-use crate::protocol::deferred::{
-    DeferredRun, IntentBatch, check_cursor, file_stem, is_deferred_run,
-};
+use crate::protocol::deferred::{DeferredRun, IntentBatch, check_cursor, file_stem};
 use crate::protocol::{Fault, FaultCode, JobId, Outcome};
 use crate::text::{format_duration, pluralize};
 
@@ -37,8 +35,8 @@ struct HostDelivery {
     host: HostName,
     /// The results' rows in the journal.
     rows: Vec<i64>,
-    /// The job of each of those results, if it has one.
-    jobs: Vec<Option<JobId>>,
+    /// The job of each of those results and the id of its turn, if it has a job.
+    turns: Vec<Option<(JobId, String)>>,
     acknowledgement: Option<CursorAcknowledgement>,
 }
 
@@ -96,7 +94,7 @@ impl PendingDelivery {
             let given = given(&delivery.host);
             delivery.acknowledgement.take_if(|_| given < delivery.rows.len());
             delivery.rows.truncate(given);
-            delivery.jobs.truncate(given);
+            delivery.turns.truncate(given);
         }
     }
 
@@ -107,10 +105,14 @@ impl PendingDelivery {
             self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();
         self.journal.mark_delivered(&rows).await?;
         let journal = &self.journal;
-        for HostDelivery { host, jobs, .. } in &self.deliveries {
-            for job in jobs.iter().flatten() {
+        for HostDelivery { host, turns, .. } in &self.deliveries {
+            let mut by_job = HashMap::<_, HashSet<_>>::new();
+            for (job, id) in turns.iter().flatten() {
+                by_job.entry(job).or_default().insert(id.clone());
+            }
+            for (job, ids) in by_job {
                 // If this fails, `job prune` only keeps the job for longer.
-                let _ = mark_shown(journal, job, host).await;
+                let _ = mark_shown(journal, job, host, ids).await;
             }
         }
         let send = |HostDelivery { host, acknowledgement, .. }| async move {
@@ -124,13 +126,18 @@ impl PendingDelivery {
 }
 
 /// A collected run counts as shown, unless a reply has followed it.
-async fn mark_shown(journal: &Journal, job: &JobId, host: &HostName) -> Result<(), Fault> {
-    match journal.history_on(job, host).await?.last() {
-        Some(turn) if is_deferred_run(&turn.plan.spec.id) => {
-            journal.mark_shown(job, &[turn.position], TurnScope::Current).await
-        }
-        _ => Ok(()),
-    }
+async fn mark_shown(
+    journal: &Journal,
+    job: &JobId,
+    host: &HostName,
+    ids: HashSet<String>,
+) -> Result<(), Fault> {
+    let history = journal.history_on(job, host).await?;
+    let mut latest: HashMap<_, _> =
+        history.into_iter().map(|turn| (turn.position, turn.plan.spec.id.to_string())).collect();
+    latest.retain(|_, id| ids.contains(id));
+    let positions: Vec<_> = latest.into_keys().collect();
+    journal.mark_shown(job, &positions, TurnScope::Current).await
 }
 
 impl ResultCollector {
@@ -150,13 +157,14 @@ impl ResultCollector {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
         self.adopt_jobs(&context, &runs).await;
-        let jobs = runs.iter().map(DeferredRun::job).collect();
+        let turns =
+            runs.iter().map(|run| run.job().zip(run.intent.attempt_ids.last().cloned())).collect();
         if outcome.result.is_some() || !runs.is_empty() {
             let result =
                 outcome.result.get_or_insert(QueueResult { shared_with: None, reply: None });
             result.reply.get_or_insert_default().intents = runs;
         }
-        let delivery = HostDelivery { host: host.name.clone(), rows, jobs, acknowledgement };
+        let delivery = HostDelivery { host: host.name.clone(), rows, turns, acknowledgement };
         self.deliveries.lock().expect("no holder panics").push(delivery);
         Ok(outcome)
     }

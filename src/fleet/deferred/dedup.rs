@@ -22,6 +22,8 @@ use crate::session::HostConnection;
 pub(super) enum QueuePurpose {
     Read,
     Create,
+    /// Each host has tasks of its own to create, even if it shares its queue.
+    CreateShare,
     Collect,
     Prune,
 }
@@ -32,7 +34,7 @@ type FirstOutcome = Option<(HostName, Status, Option<Fault>)>;
 pub(super) struct QueueDedup {
     pub mode: QueueMode,
     purpose: QueuePurpose,
-    /// Names this command in the queues' folders. `None` if there is only one host.
+    /// Names this command in the queues' folders. `None` if every host is to run the command.
     token: Option<String>,
     /// Tickets derive from this. No host receives it, so a host cannot forge another's ticket.
     secret: String,
@@ -55,7 +57,8 @@ pub(super) struct QueueGuard {
 
 impl QueueDedup {
     pub fn new(mode: QueueMode, hosts: &[Host], purpose: QueuePurpose) -> Arc<Self> {
-        let token = (hosts.len() > 1).then(|| unique_name("round"));
+        let is_once_for_each = hosts.len() > 1 && purpose != QueuePurpose::CreateShare;
+        let token = is_once_for_each.then(|| unique_name("round"));
         let mut secret = [0; 16];
         getrandom::fill(&mut secret).expect("the system has random numbers");
         let secret = data_encoding::HEXLOWER.encode(&secret);
@@ -70,7 +73,8 @@ impl QueueDedup {
         context: &WorkContext,
         connection: HostConnection,
     ) -> Result<QueueGuard, Fault> {
-        if self.purpose == QueuePurpose::Create {
+        let creates = matches!(self.purpose, QueuePurpose::Create | QueuePurpose::CreateShare);
+        if creates {
             // With a bad argument, codex-toys fails to start, and its error does not name the cure.
             connection.launch().check_codex_args()?;
         }
@@ -79,8 +83,8 @@ impl QueueDedup {
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
         // codex-toys creates the folder as it collects, but the journal needs its id first.
-        let creates_folder = self.purpose == QueuePurpose::Create
-            || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
+        let creates_folder =
+            creates || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
         let QueueIdentity { id, first } = match (self.purpose, self.token.as_deref()) {
             (QueuePurpose::Read, None) => QueueIdentity::default(),
             (_, token) => queue.identify(creates_folder, token, &ticket).await?,

@@ -2,7 +2,9 @@
 //! a queue, the command runs through one of them, and the others' results name that host.
 
 mod collect;
+mod create;
 mod dedup;
+mod planner;
 mod save;
 mod schedules;
 
@@ -15,18 +17,17 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::collect::PendingDelivery;
 use self::dedup::{OpenQueue, QueueDedup, QueuePurpose};
+pub use self::planner::RunPlanner;
 use super::job::JobAdopter;
-use super::{
-    CALL_TIMEOUT, Fleet, FleetLimits, FleetReport, HostResult, Stager, TURN_TIMEOUT, WorkContext,
-};
+use super::{CALL_TIMEOUT, Fleet, FleetLimits, FleetReport, HostResult, TURN_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::Journal;
 use crate::ops::deferred::{
-    CanceledIntent, IntentDraft, QueueClient, RunDraft, RunDueProgress, outcome,
+    CanceledIntent, QueueClient, RunDraft, RunDueProgress, TaskDraft, outcome,
 };
 use crate::protocol::deferred::{
-    CreatedIntent, DEFAULT_CURSOR, DeferredRun, Intent, IntentBatch, IntentStatus, PruneParams,
-    PruneReply, QueueMode, REQUEST_KEY, RunDueParams, RunDueReply, RunLimits,
+    DEFAULT_CURSOR, DeferredRun, Intent, IntentBatch, IntentStatus, PruneParams, PruneReply,
+    QueueMode, REQUEST_KEY, RunDueParams, RunDueReply, RunLimits,
 };
 use crate::protocol::{Fault, FaultCode, Outcome};
 
@@ -61,36 +62,6 @@ impl HostResult for usize {}
 impl FleetQueues {
     pub fn new(fleet: Fleet) -> Self {
         Self { fleet, mode: QueueMode::Local, inventory: None }
-    }
-
-    /// Queues the intent on each host, and journals its turns as a job. The fleet's time limit
-    /// applies to the intent's turn.
-    pub async fn create(
-        &self,
-        journal: &Journal,
-        hosts: &[Host],
-        draft: IntentDraft,
-    ) -> QueueReport<CreatedIntent> {
-        let draft = Arc::new(draft);
-        let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
-        let adopter = self.adopter(journal, hosts);
-        let stager = Arc::new(Stager::new([&draft.run.spec]));
-        let queues = self.for_storing(&draft.run);
-        let create = move |open: OpenQueue, context: WorkContext| async move {
-            let limits = RunLimits::new(open.host.slots, limit);
-            let stage = async |holder| stager.stage(&context, &draft.run.spec, &holder).await;
-            let mut created = open.queue.create(&draft, &open.host, limits, stage).await?;
-            if let Some(turn) = created.turn.take() {
-                match adopter.add_queued(&context.resolved_host(), turn).await {
-                    Ok(job) => created.job = Some(job),
-                    Err(fault) => {
-                        created.notes.push(format!("its job is not in the journal: {fault}"))
-                    }
-                }
-            }
-            Ok(Outcome::ok(created))
-        };
-        queues.each(hosts, QueuePurpose::Create, create).await
     }
 
     pub async fn list(
@@ -221,7 +192,8 @@ impl FleetQueues {
 
     /// The fleet's time limit is that of the run, so storing it has a limit of its own.
     fn for_storing(&self, run: &RunDraft) -> Self {
-        self.with_timeout(run.has_inputs().then_some(STAGING_TIMEOUT))
+        let is_slow = run.has_many_tasks() || run.all_tasks().any(TaskDraft::has_inputs);
+        self.with_timeout(is_slow.then_some(STAGING_TIMEOUT))
     }
 
     fn adopter(&self, journal: &Journal, hosts: &[Host]) -> JobAdopter {

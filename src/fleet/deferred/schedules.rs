@@ -7,7 +7,7 @@ use super::FleetQueues;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, HostResult, Stager, TURN_TIMEOUT, WorkContext};
 use crate::inventory::Host;
 use crate::journal::Journal;
-use crate::ops::deferred::{QueueClient, ScheduleDraft, outcome};
+use crate::ops::deferred::{QueueClient, ScheduleDraft, outcome, unique_name};
 use crate::protocol::Outcome;
 use crate::protocol::deferred::{AddedSchedule, RunLimits, ScheduleListing, ScheduleName};
 
@@ -16,7 +16,8 @@ impl HostResult for ScheduleListing {}
 impl HostResult for ScheduleName {}
 
 impl FleetQueues {
-    /// The fleet's time limit applies to each run.
+    /// A host that has no task keeps the schedule too, so that `replace` and `remove` work alike on
+    /// all. The fleet's time limit applies to each turn.
     pub async fn add_schedule(
         &self,
         journal: &Journal,
@@ -27,19 +28,26 @@ impl FleetQueues {
         let limit = self.fleet.limits.timeout_or(TURN_TIMEOUT);
         let adopter = self.adopter(journal, hosts);
         let mode = self.mode;
-        let stager = Arc::new(Stager::new([&draft.run.spec]));
+        let stager = Arc::new(Stager::new(draft.run.all_tasks().map(|task| &task.spec)));
         let fleet = self.for_storing(&draft.run).fleet;
         let add = move |context: WorkContext| async move {
             let host = &context.host;
             context.connection.launch().check_codex_args()?;
             let queue = QueueClient::open(context.connection.clone(), mode).await?;
             let limits = RunLimits::new(host.slots, limit);
-            let stage = async |holder| stager.stage(&context, &draft.run.spec, &holder).await;
-            let mut added = queue.add_schedule(&draft, host, limits, stage).await?;
-            if let Some(turn) = added.turn.take() {
-                added
-                    .warnings
-                    .extend(adopter.add_queued(&context.resolved_host(), turn).await.err());
+            queue.require_schedules().await?;
+            let hold = unique_name("schedule");
+            let mut tasks = Vec::new();
+            for task in draft.run.tasks_on(host) {
+                let stage = async |holder| stager.stage(&context, &task.spec, &holder).await;
+                let task = queue.prepare_schedule_task(&draft, &task, &hold, host, limits, stage);
+                tasks.push(task.await?);
+            }
+            let mut added = queue.add_schedule(&draft, tasks, host, limits).await?;
+            let turns = std::mem::take(&mut added.turns);
+            if !turns.is_empty() {
+                let journaled = adopter.add_queued(&context.resolved_host(), turns).await;
+                added.warnings.extend(journaled.err());
             }
             Ok(Outcome::ok(added))
         };

@@ -98,9 +98,14 @@ impl JobAdopter {
         Ok(AdoptedJobs { jobs, unreadable: listing.unreadable })
     }
 
-    /// Journals a turn that this command has left with the host's timer. Its job becomes `last`.
-    pub async fn add_queued(&self, host: &Host, turn: RunnerSummary) -> Result<JobId, Fault> {
-        let turns = vec![RunnerSummary { created_at: jiff::Timestamp::now(), ..turn }];
+    /// Journals the turns of a job that this command has left with the host's timer. There must be
+    /// at least one. The job becomes `last`.
+    pub async fn add_queued(
+        &self,
+        host: &Host,
+        mut turns: Vec<RunnerSummary>,
+    ) -> Result<JobId, Fault> {
+        turns[0].created_at = jiff::Timestamp::now();
         let job =
             adopt_job(&self.journal, host, self.inventory.clone(), turns, Status::Queued).await?;
         self.journal.make_last(&job).await.map(|()| job)

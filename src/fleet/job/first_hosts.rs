@@ -20,7 +20,7 @@ type StoredHostLists = HashMap<String, Option<HostNames>>;
 
 impl JobManager {
     /// The request's first hosts. For a new request, those are all of `selected`.
-    pub(super) async fn first_hosts(
+    pub(in crate::fleet) async fn first_hosts(
         &self,
         request_id: &RequestId,
         selected: &[Host],

@@ -115,7 +115,7 @@ impl JobSpec {
     }
 
     /// Whether the job chooses the host of any task.
-    fn divides_tasks(&self) -> bool {
+    pub fn divides_tasks(&self) -> bool {
         match &self.prompts {
             JobPrompts::One(_) => self.is_spread,
             JobPrompts::Tasks { tasks, .. } => tasks.iter().any(|task| task.host.is_none()),

@@ -4,17 +4,16 @@ use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Map, Value, json};
 
-use super::QueueClient;
-use super::draft::{PreparedRun, RunDraft};
+use super::draft::{PreparedRun, RunDraft, TaskDraft};
 use super::list::host_time;
+use super::{QueueClient, unique_name};
 use crate::inventory::Host;
-use crate::protocol::Refetch;
 use crate::protocol::deferred::{
-    CREATOR_KEY, CreatedIntent, DeferredJob, Intent, OPTIONS_KEY, RunLimits, file_stem,
-    format_time, parse_time,
+    CREATOR_KEY, CreatedIntent, DeferredJob, Intent, OPTIONS_KEY, QueueMode, REQUEST_KEY,
+    RunLimits, file_stem, format_time, parse_time, task_intent_id,
 };
 use crate::protocol::runner::ToyboxFeature;
-use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnSpec, hint};
+use crate::protocol::{Fault, FaultCode, RequestId, ToyboxMethod, TurnSpec, hint};
 use crate::session::{ShellScript, require_detach};
 use crate::text::format_utc;
 use crate::workspace::CacheHolder;
@@ -44,8 +43,7 @@ impl IntentDraft {
             return Err(bad("the params must be a JSON object".to_owned()));
         };
         params.retain(|_, value| !value.is_null());
-        let mut run = RunDraft::new(params.shift_remove("target").unwrap_or_default(), spec)?;
-        run.set_refetch(Refetch::IfPossible);
+        let run = RunDraft::new(params.shift_remove("target").unwrap_or_default(), spec)?;
         if params.get("source").is_some_and(|source| !source.is_object()) {
             return Err(bad("`source` must be an object".to_owned()));
         }
@@ -87,16 +85,37 @@ impl IntentDraft {
         self.delay.clone().or(self.run_at().map(format_time))
     }
 
-    /// Fails unless `intent`, which has our id, is what a repeat of this draft would create.
-    fn check_repeat(&self, intent: &Intent, options: Option<String>) -> Result<(), Fault> {
+    fn key(&self, mode: QueueMode) -> String {
+        self.run.key(&json!([self.asked_time(), mode]))
+    }
+
+    pub fn request_id(&self, mode: QueueMode) -> RequestId {
+        DeferredJob::new(self.id(), &self.key(mode), "").request_id
+    }
+
+    fn id_of(&self, task: &TaskDraft) -> String {
+        task_intent_id(self.id(), task.name.as_deref().filter(|_| self.run.has_many_tasks()))
+    }
+
+    /// Fails unless `intent`, which has the task's id, is what a repeat of this draft would create.
+    fn check_repeat(
+        &self,
+        task: &TaskDraft,
+        intent: &Intent,
+        options: Option<String>,
+    ) -> Result<(), Fault> {
         let conflict = |message: String| Fault::new(FaultCode::RequestConflict, message);
-        let mut asked = self.run.target().as_object().into_iter().flatten();
-        if intent.id != self.id()
+        let another = || {
+            let message = format!("the queue has another intent in {}.json", file_stem(&intent.id));
+            Err(conflict(message).hint("choose another --id"))
+        };
+        let target = self.run.target_of(task);
+        let mut asked = target.as_object().into_iter().flatten();
+        if intent.id != self.id_of(task)
             || !asked.all(|(key, value)| intent.target[key] == *value)
             || intent.source(OPTIONS_KEY).and_then(Value::as_str) != options.as_deref()
         {
-            let message = format!("the queue has another intent in {}.json", file_stem(self.id()));
-            return Err(conflict(message).hint("choose another --id"));
+            return another();
         }
         let [due, created] = [&intent.run_at, &intent.created_at]
             .map(|time| parse_time(time, &TimeZone::UTC).unwrap_or(Timestamp::UNIX_EPOCH));
@@ -110,7 +129,10 @@ impl IntentDraft {
             Some(time) => stored.unwrap_or(&intent.run_at) == time,
         };
         if is_same_time {
-            return Ok(());
+            // The same turn can be part of a request that has other tasks.
+            let ours = json!(self.request_id(intent.mode));
+            let is_ours = intent.source(REQUEST_KEY).is_none_or(|request_id| *request_id == ours);
+            return if is_ours { Ok(()) } else { another() };
         }
         let Intent { id, status, .. } = intent;
         let message =
@@ -125,11 +147,12 @@ pub fn is_ours(intent: &Intent) -> bool {
 }
 
 impl QueueClient {
-    /// Creates the intent, with the host's defaults for the options that a turn leaves out. If the
+    /// Creates the task's intent, with the host's defaults for the options that a turn leaves out. If the
     /// same intent already exists under this id, the call succeeds and creates nothing.
     pub async fn create(
         &self,
         draft: &IntentDraft,
+        task: &TaskDraft,
         host: &Host,
         limits: RunLimits,
         stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
@@ -146,11 +169,16 @@ impl QueueClient {
                 " on these hosts"
             ]));
         }
-        let key = draft.run.key(&json!([draft.asked_time(), self.mode]));
+        if self.is_builtin() {
+            Box::pin(require_detach(&self.connection)).await?;
+        }
+        let key = draft.key(self.mode);
+        let hold = unique_name("deferred");
         let PreparedRun { target, settings, mut notes } =
-            self.prepare(&draft.run, (id, &key), host, limits, stage).await?;
+            self.prepare((&draft.run, task), (id, &key), &hold, host, limits, stage).await?;
         let options = settings.job.as_ref().and_then(DeferredJob::options_fingerprint);
         let mut params = Value::Object(draft.params.clone());
+        params["id"] = draft.id_of(task).into();
         params["target"] = target;
         params["source"][CREATOR_KEY] = env!("CARGO_PKG_VERSION").into();
         if let Some(time) = draft.asked_time() {
@@ -167,9 +195,6 @@ impl QueueClient {
             ));
         }
         if self.is_builtin() {
-            if let Err(fault) = Box::pin(require_detach(&self.connection)).await {
-                notes.push(format!("this waits for `codex-fleet deferred run-due`: {fault}"));
-            }
             let Value::Object(settings) = json!(settings) else { unreachable!() };
             settings.into_iter().for_each(|(key, value)| params[key] = value);
         } else {
@@ -180,8 +205,8 @@ impl QueueClient {
 
         let mut reply: CreatedIntent = match self.call(ToyboxMethod::DeferredCreate, params).await {
             Err(fault) if fault.code == FaultCode::RequestConflict => {
-                let intent = self.read(id, false).await?.intent;
-                draft.check_repeat(&intent, options)?;
+                let intent = self.read(&draft.id_of(task), false).await?.intent;
+                draft.check_repeat(task, &intent, options)?;
                 CreatedIntent { existed: true, ..CreatedIntent::of(intent) }
             }
             Err(fault) if fault.code == FaultCode::LinkLost => {

@@ -1,15 +1,14 @@
 //! What an intent or a schedule is to run, and how that is adapted to one host.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-use super::{QueueClient, install_hint, unique_name};
-use crate::inventory::Host;
+use super::{QueueClient, install_hint};
+use crate::inventory::{Host, HostName};
 use crate::protocol::deferred::{DeferredJob, RunLimits, RunSettings, TurnTarget, turn_target};
-use crate::protocol::runner::ToyboxFeature;
+use crate::protocol::runner::{Contest, ToyboxFeature};
 use crate::protocol::tasks::TaskSettings;
-use crate::protocol::{CodeSource, Refetch};
 use crate::protocol::{Fault, FaultCode, TurnSpec, digest};
 use crate::workspace::CacheHolder;
 
@@ -21,9 +20,22 @@ pub struct RunDraft {
     pub spec: TurnSpec,
     /// The title of the job, in place of the start of the prompt.
     pub title: Option<String>,
+    /// The options by which the turn was divided into tasks.
+    pub division: Value,
+    /// Each host's share of a turn. A target that is not a turn runs once on every host.
+    pub tasks: HashMap<HostName, Vec<TaskDraft>>,
 }
 
-/// A [`RunDraft`] with one host's defaults, which that host's toybox can run.
+/// One task of a run. It becomes one intent.
+#[derive(Clone, Debug, Default)]
+pub struct TaskDraft {
+    pub name: Option<String>,
+    pub contest: Option<Contest>,
+    /// The whole turn, without the host's defaults.
+    pub spec: TurnSpec,
+}
+
+/// A task with one host's defaults, which that host's toybox can run.
 pub(super) struct PreparedRun {
     pub target: Value,
     pub settings: RunSettings,
@@ -54,81 +66,125 @@ impl RunDraft {
                 "options such as --worktree and --verify need a target that is a turn",
             ));
         }
-        Ok(Self { target, spec, title: None })
+        Ok(Self { target, spec, title: None, division: Value::Null, tasks: HashMap::new() })
     }
 
     pub fn target(&self) -> &Value {
         &self.target
     }
 
-    /// Whether anything must be sent to a host before it can keep the run.
-    pub fn has_inputs(&self) -> bool {
-        self.spec.workspace.source.is_some() || !self.spec.attachments.is_empty()
+    /// The whole turn. `None` if the target is of another kind.
+    pub fn turn_spec(&self) -> Result<Option<TurnSpec>, Fault> {
+        Ok(turn_target(&self.target)?.map(|turn| turn.joined_with(self.spec.clone())))
     }
 
-    /// Makes the turn of a `--repo` start from what the repository has when the turn is due.
-    pub(super) fn set_refetch(&mut self, refetch: Refetch) {
-        if let Some(CodeSource::Repository(repository)) =
-            self.spec.workspace.source.as_mut().map(Arc::make_mut)
-        {
-            repository.refetch = refetch;
+    pub fn tasks_on(&self, host: &Host) -> Vec<TaskDraft> {
+        match self.target["kind"] == "turn" {
+            true => self.tasks.get(&host.name).cloned().unwrap_or_default(),
+            false => vec![TaskDraft::default()],
         }
+    }
+
+    pub fn all_tasks(&self) -> impl Iterator<Item = &TaskDraft> {
+        self.tasks.values().flatten()
+    }
+
+    /// Whether the tasks have different names, so that one id cannot serve for all their intents.
+    pub fn has_many_tasks(&self) -> bool {
+        let first = self.all_tasks().next().map(|task| &task.name);
+        self.all_tasks().any(|task| Some(&task.name) != first)
+    }
+
+    /// The target of the task's intent, without the host's defaults.
+    pub fn target_of(&self, task: &TaskDraft) -> Value {
+        let mut target = self.target.clone();
+        if target["kind"] == "turn" {
+            target["prompt"] = json!(task.spec.prompt);
+        }
+        target
     }
 
     /// A hash of all that the user asked for, with `when` it is to run.
     pub(super) fn key(&self, when: &Value) -> String {
-        digest(&[&json!([self.target, self.spec, when]).to_string()])[..8].to_owned()
+        digest(&[&json!([self.target, self.spec, self.division, when]).to_string()])[..8].to_owned()
     }
+}
+
+impl TaskDraft {
+    /// Whether anything must be sent to a host before it can keep the task.
+    pub fn has_inputs(&self) -> bool {
+        self.spec.workspace.source.is_some() || !self.spec.attachments.is_empty()
+    }
+
+    /// Says in the fault's message which task it is about.
+    pub fn name_in(&self, fault: Fault) -> Fault {
+        match &self.name {
+            Some(name) => Fault { message: format!("task {name}: {}", fault.message), ..fault },
+            None => fault,
+        }
+    }
+}
+
+/// The settings of a run that is part of no job.
+pub(super) fn run_settings(host: &Host, limits: RunLimits) -> RunSettings {
+    RunSettings { limits, job: None, variables: Some(host.launch.env.keys().cloned().collect()) }
 }
 
 impl QueueClient {
     /// Refuses what the toybox would not do as asked. `name` and `key` make the job's request id.
-    /// `stage` sends the turn's inputs, if it has any.
+    /// `stage` sends the turn's inputs, if it has any, and the host keeps them under `hold`.
     pub(super) async fn prepare(
         &self,
-        draft: &RunDraft,
+        (draft, task): (&RunDraft, &TaskDraft),
         (name, key): (&str, &str),
+        hold: &str,
         host: &Host,
         limits: RunLimits,
         stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
     ) -> Result<PreparedRun, Fault> {
-        let variables = Some(host.launch.env.keys().cloned().collect());
-        let settings = RunSettings { limits, job: None, variables };
-        let mut run = PreparedRun { target: draft.target.clone(), settings, notes: Vec::new() };
+        let settings = run_settings(host, limits);
+        let mut run = PreparedRun { target: draft.target_of(task), settings, notes: Vec::new() };
         let has_jobs = self.session.has_feature(ToyboxFeature::DeferredJobs);
-        let Some(turn) = turn_target(&draft.target)? else {
+        if run.target["kind"] != "turn" {
             if has_jobs {
                 TaskSettings { options: host.turn.clone(), limits }.complete(&mut run.target);
             }
             return Ok(run);
-        };
-        let mut spec = host.with_defaults(turn.joined_with(draft.spec.clone()));
+        }
+        let mut spec = host.with_defaults(task.spec.clone());
         spec.notify.take_if(|command| command.is_empty());
         crate::codex::check_options(&self.connection, &spec.options).await?;
         if has_jobs {
             self.session.require_features(&spec)?;
         }
-        let job = DeferredJob::new(name, key, draft.title.as_deref().unwrap_or(&spec.prompt));
+        let prompt = draft.target["prompt"].as_str().unwrap_or_default();
+        let job = DeferredJob {
+            host: host.name.to_string(),
+            task: task.name.clone(),
+            contest: task.contest,
+            ..DeferredJob::new(name, key, draft.title.as_deref().unwrap_or(prompt))
+        };
         let Value::Object(options) = json!(TurnTarget::take_from(&mut spec).options) else {
             unreachable!()
         };
         options.into_iter().for_each(|(key, value)| run.target[key] = value);
         if has_jobs {
-            let hold = draft.has_inputs().then(|| unique_name("deferred"));
+            let hold = task.has_inputs().then(|| hold.to_owned());
             if let Some(hold) = &hold {
                 stage(CacheHolder::Stored(hold.clone())).await?;
             }
-            run.settings.job = Some(DeferredJob { host: host.name.to_string(), spec, hold, ..job });
-        } else if spec != TurnSpec::default() {
-            return Err(self.lacks_options(&spec));
+            run.settings.job = Some(DeferredJob { spec, hold, ..job });
+        } else if spec != TurnSpec::default() || task.contest.is_some() {
+            return Err(self.lacks_options(&spec, task));
         } else if !self.is_builtin() {
             run.notes.extend(self.adapt_to_toys(&mut run.target).await?);
         }
         Ok(run)
     }
 
-    fn lacks_options(&self, spec: &TurnSpec) -> Fault {
+    fn lacks_options(&self, spec: &TurnSpec, task: &TaskDraft) -> Fault {
         let plain = [
+            (task.contest.is_some(), "--attempts or --first"),
             (spec.workspace.setup.is_some(), "--setup"),
             (spec.checks.require_changes, "--require-changes"),
         ];

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 pub use self::collect::{CollectProgress, CursorAcknowledgement};
 pub use self::create::{IntentDraft, is_ours};
-pub use self::draft::RunDraft;
+pub use self::draft::{RunDraft, TaskDraft};
 pub use self::run_due::RunDueProgress;
 pub use self::schedules::ScheduleDraft;
 use crate::protocol::deferred::{

@@ -4,18 +4,18 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::QueueClient;
-use super::draft::{PreparedRun, RunDraft};
+use super::draft::{PreparedRun, RunDraft, TaskDraft, run_settings};
 use crate::inventory::Host;
 use crate::ops::service::check_service;
-use crate::protocol::Refetch;
 use crate::protocol::deferred::{
     AddedSchedule, Recurrence, RunLimits, Schedule, ScheduleAddParams, ScheduleListing,
-    ScheduleName, check_schedule_name, turn_target,
+    ScheduleName, ScheduleTask, check_schedule_name,
 };
 use crate::protocol::{
-    Fault, FaultCode, SandboxMode, ToyboxMethod, WorktreeCondition, WorktreeSpec,
+    ATTACHMENTS_FOLDER, Fault, FaultCode, STATE_PATH, SandboxMode, ToyboxMethod, WorktreeCondition,
+    WorktreeSpec,
 };
-use crate::session::require_detach;
+use crate::session::{ShellScript, require_detach};
 use crate::text::format_duration;
 use crate::workspace::CacheHolder;
 
@@ -35,44 +35,78 @@ pub struct ScheduleDraft {
 }
 
 impl ScheduleDraft {
-    pub fn new(name: String, times: Recurrence, mut run: RunDraft) -> Result<Self, Fault> {
+    pub fn new(name: String, times: Recurrence, run: RunDraft) -> Result<Self, Fault> {
         check_schedule_name(&name)?;
-        run.set_refetch(Refetch::Always);
         Ok(Self { name, times, run, replace: false, run_now_as: None })
-    }
-
-    /// Nobody is there to see a run change the checkout, so one that can write gets a worktree. A
-    /// stored thread has a folder of its own.
-    fn run_on(&self, host: &Host) -> Result<RunDraft, Fault> {
-        let mut run = self.run.clone();
-        if let Some(turn) = turn_target(&run.target)?
-            && turn.thread_id.is_none()
-            && turn.options.or(&host.turn).sandbox != Some(SandboxMode::ReadOnly)
-        {
-            let worktree = WorktreeSpec { when: WorktreeCondition::InRepository, base: None };
-            run.spec.workspace.worktree.get_or_insert(worktree);
-        }
-        Ok(run)
     }
 }
 
+/// Nobody is there to see a run change the checkout, so one that can write gets a worktree. A
+/// stored thread has a folder of its own.
+fn with_worktree(mut task: TaskDraft, host: &Host) -> TaskDraft {
+    if task.spec.thread.id().is_none()
+        && task.spec.options.clone().or(&host.turn).sandbox != Some(SandboxMode::ReadOnly)
+    {
+        let worktree = WorktreeSpec { when: WorktreeCondition::InRepository, base: None };
+        task.spec.workspace.worktree.get_or_insert(worktree);
+    }
+    task
+}
+
 impl QueueClient {
+    /// Fails unless the host can keep a schedule, and run it with no controller alive.
+    pub async fn require_schedules(&self) -> Result<(), Fault> {
+        self.session.require(ToyboxMethod::ScheduleAdd)?;
+        Box::pin(require_detach(&self.connection)).await
+    }
+
+    /// Adapts a task to the host. A schedule's tasks share one `hold`, and a failure ends it, since
+    /// a host keeps all of its tasks or none.
+    pub async fn prepare_schedule_task(
+        &self,
+        draft: &ScheduleDraft,
+        task: &TaskDraft,
+        hold: &str,
+        host: &Host,
+        limits: RunLimits,
+        stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
+    ) -> Result<ScheduleTask, Fault> {
+        let key = draft.run.key(&json!([draft.times, self.mode]));
+        let task = with_worktree(task.clone(), host);
+        let prepared =
+            self.prepare((&draft.run, &task), (&draft.name, &key), hold, host, limits, stage).await;
+        if prepared.is_err() && task.has_inputs() {
+            let name = CacheHolder::Stored(hold.to_owned()).name();
+            let script = format!(
+                "cd && cd {STATE_PATH} && rm -f repos/*/holds/{name} {ATTACHMENTS_FOLDER}/*/holds/{name}"
+            );
+            // A hold that stays only keeps its cache for longer.
+            let _ = self.connection.run(ShellScript::raw_shell(script)).await;
+        }
+        let PreparedRun { target, settings, .. } = prepared.map_err(|fault| task.name_in(fault))?;
+        Ok(ScheduleTask { target, job: settings.job })
+    }
+
     /// Succeeds, and changes no time, if the host has the same schedule already.
     pub async fn add_schedule(
         &self,
         draft: &ScheduleDraft,
+        tasks: Vec<ScheduleTask>,
         host: &Host,
         limits: RunLimits,
-        stage: impl AsyncFnOnce(CacheHolder) -> Result<(), Fault>,
     ) -> Result<AddedSchedule, Fault> {
-        self.session.require(ToyboxMethod::ScheduleAdd)?;
-        Box::pin(require_detach(&self.connection)).await?;
-        let ScheduleDraft { name, times, replace, run_now_as, .. } = draft.clone();
-        let key = draft.run.key(&json!([times, self.mode]));
-        let PreparedRun { target, settings, .. } =
-            self.prepare(&draft.run_on(host)?, (&name, &key), host, limits, stage).await?;
-        let schedule = Schedule { name, times, target, mode: self.mode };
-        let params = ScheduleAddParams { schedule, settings, replace, run_now_as };
+        let params = ScheduleAddParams {
+            schedule: Schedule {
+                name: draft.name.clone(),
+                times: draft.times.clone(),
+                target: draft.run.target.clone(),
+                mode: self.mode,
+            },
+            settings: run_settings(host, limits),
+            tasks: Some(tasks),
+            replace: draft.replace,
+            run_now_as: draft.run_now_as,
+        };
         let add = async {
             let mut added: AddedSchedule =
                 self.session.call(ToyboxMethod::ScheduleAdd, params).await?;

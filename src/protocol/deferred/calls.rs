@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{DeferredRun, Intent, QueueMode};
-use crate::protocol::runner::RunnerSummary;
+use crate::protocol::runner::{Contest, RunnerSummary};
 use crate::protocol::{Fault, JobId, RequestId, TurnSpec};
 use crate::text::one_line;
 
@@ -114,6 +114,11 @@ pub struct DeferredJob {
     pub title: String,
     /// The host's name in the inventory.
     pub host: String,
+    /// The name of the turn's task, if it is for one repository or is one of several attempts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contest: Option<Contest>,
     /// All of the turn's spec that the intent's target cannot hold.
     pub spec: TurnSpec,
     /// The name under which the host holds the turn's inputs, until no run or schedule needs them.
@@ -136,6 +141,9 @@ pub struct CreatedIntent {
     /// Set by the controller, in place of `turn`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub job: Option<JobId>,
+    /// Set by the controller: the intents of the host's other tasks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<CreatedIntent>,
 }
 
 /// The reply to `deferred.list`, of [`Intent`]s, or to `deferred.collect`, of [`DeferredRun`]s.
@@ -236,7 +244,14 @@ impl HeldIntent {
 
 impl CreatedIntent {
     pub fn of(intent: Intent) -> Self {
-        Self { intent, existed: false, notes: Vec::new(), turn: None, job: None }
+        Self {
+            intent,
+            existed: false,
+            notes: Vec::new(),
+            turn: None,
+            job: None,
+            others: Vec::new(),
+        }
     }
 }
 

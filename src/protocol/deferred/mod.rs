@@ -205,6 +205,11 @@ pub fn file_stem(id: &str) -> String {
     }
 }
 
+/// The id of the intent of one task of the run `id`.
+pub fn task_intent_id(id: &str, task: Option<&str>) -> String {
+    task.map_or_else(|| id.to_owned(), |task| format!("{id}.{task}"))
+}
+
 /// Whether the provider refused the host's account, and so would refuse the next intent too.
 pub fn is_account_failure(code: FaultCode) -> bool {
     matches!(code, FaultCode::RateLimited | FaultCode::NoQuota | FaultCode::LoginRequired)

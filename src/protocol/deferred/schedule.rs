@@ -1,11 +1,11 @@
-//! The params and replies of the `schedule.*` methods. A schedule adds an intent to the queue at
-//! each of its times.
+//! The params and replies of the `schedule.*` methods. At each of its times, a schedule adds an intent
+//! to the queue for each of its tasks.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{IntentStatus, QueueMode, Recurrence, RunSettings};
+use super::{DeferredJob, IntentStatus, QueueMode, Recurrence, RunSettings};
 use crate::protocol::runner::RunnerSummary;
 use crate::protocol::{Fault, FaultCode};
 
@@ -14,10 +14,18 @@ use crate::protocol::{Fault, FaultCode};
 pub struct Schedule {
     pub name: String,
     pub times: Recurrence,
-    /// The target of each run's intent.
+    /// What the user asked to run.
     pub target: Value,
     #[serde(default)]
     pub mode: QueueMode,
+}
+
+/// One intent that a schedule queues at each of its times.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScheduleTask {
+    pub target: Value,
+    /// The jobs of one schedule's tasks have the same hold.
+    pub job: Option<DeferredJob>,
 }
 
 /// `schedule.add`, which replies with an [`AddedSchedule`].
@@ -28,6 +36,8 @@ pub struct ScheduleAddParams {
     pub schedule: Schedule,
     #[serde(flatten)]
     pub settings: RunSettings,
+    /// This host's share of the work, which can be empty. By default it is the schedule's target.
+    pub tasks: Option<Vec<ScheduleTask>>,
     /// Replace a different schedule that has the same name.
     #[serde(default)]
     pub replace: bool,
@@ -42,9 +52,9 @@ pub struct AddedSchedule {
     pub action: ScheduleAction,
     /// The host's time, by which the schedule runs.
     pub host_time: Timestamp,
-    /// The turn of the run that was asked for at once.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub turn: Option<RunnerSummary>,
+    /// The turns of the run that was asked for at once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turns: Vec<RunnerSummary>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<Fault>,
 }
@@ -67,7 +77,10 @@ pub struct ScheduleStatus {
     pub schedule: Schedule,
     /// The next three times. The first has passed if its run waits for the one before.
     pub next: Vec<Timestamp>,
+    /// Of a run that has several tasks, one that is still going, or else one that did not complete.
     pub last_run: Option<LastRun>,
+    /// The names of this host's tasks, unless it has the usual one, which has no name.
+    pub tasks: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,6 +102,20 @@ pub struct ScheduleListing {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ScheduleName {
     pub name: String,
+}
+
+impl ScheduleAddParams {
+    pub fn tasks(&self) -> Vec<ScheduleTask> {
+        let Self { schedule, settings, tasks, .. } = self;
+        let only = || ScheduleTask { target: schedule.target.clone(), job: settings.job.clone() };
+        tasks.clone().unwrap_or_else(|| vec![only()])
+    }
+}
+
+impl ScheduleTask {
+    pub fn name(&self) -> Option<&str> {
+        self.job.as_ref()?.task.as_deref()
+    }
 }
 
 /// A name is also that of a file, and begins the id of each run.

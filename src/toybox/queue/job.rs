@@ -16,17 +16,18 @@ pub(super) const LACKS_OPTIONS: &str =
     "it has options that are kept only by the machine and account that queued it";
 
 /// The origin of a turn that the host starts by itself, by which any controller finds its job.
-pub fn origin_of(DeferredJob { request_id, title, host, .. }: DeferredJob) -> TurnOrigin {
+pub fn origin_of(job: DeferredJob) -> TurnOrigin {
+    let DeferredJob { request_id, title, host, task, contest, .. } = job;
     TurnOrigin {
         job: Job::id_for(&request_id),
         turn_request_id: request_id.clone(),
         request_id,
         title,
         host,
-        task: None,
+        task,
         retry: 0,
         batch: None,
-        contest: None,
+        contest,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The entry points of the `deferred.*` and `schedule.*` methods. Each chooses a queue, does the file work on
 //! another thread, and wakes the timer if needed.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,7 +24,7 @@ use crate::protocol::deferred::{
     is_deferred_run, turn_target,
 };
 use crate::protocol::rpc::{RawJson, raw};
-use crate::protocol::runner::{RunnerEvents, RunnerPoll};
+use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll};
 use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult};
 use crate::text::format_utc;
 use crate::toybox::ToyboxServer;
@@ -85,8 +86,12 @@ impl ToyboxServer {
 
     pub async fn add_schedule(&self, params: ScheduleAddParams) -> Result<AddedSchedule, Fault> {
         let handle = self.own_queue();
-        self.check_options(&params.schedule.target).await?;
-        let job = params.settings.job.clone();
+        // The tasks have the same options and the same hold.
+        let mut job = None;
+        if let Some(task) = params.tasks().pop() {
+            self.check_options(&task.target).await?;
+            job = task.job;
+        }
         let reply = handle.store(job, |queue| queue.add_schedule(params)).await?;
         self.start_timer(&handle).map(|()| reply)
     }
@@ -97,6 +102,24 @@ impl ToyboxServer {
 
     pub async fn remove_schedule(&self, params: ScheduleName) -> Result<ScheduleName, Fault> {
         self.own_queue().with(|queue| queue.remove_schedule(&params.name).map(|()| params)).await
+    }
+
+    /// Answers `runner.list`. It includes the tasks that are due and wait for a slot, since their
+    /// job would otherwise seem to end with the tasks that have started.
+    pub async fn list_turns_and_due_tasks(&self) -> Result<RunnerListing, Fault> {
+        let find_due = |queue: &LocalQueue| {
+            let now = jiff::Timestamp::now();
+            let due = queue.store.readable_runs()?.filter(|run| run.due <= now);
+            let due = due.filter_map(|run| run.summary());
+            Ok(due.filter(|turn| turn.origin.task.is_some()).collect::<Vec<_>>())
+        };
+        // These are read first, so that a task which starts meanwhile is in one of the two lists.
+        let mut due = self.own_queue().with(find_due).await?;
+        let mut listing = self.list_turns()?;
+        let started: HashSet<_> = listing.turns.iter().map(|turn| &turn.spec.id).collect();
+        due.retain(|turn| !started.contains(&turn.spec.id));
+        listing.turns.extend(due);
+        Ok(listing)
     }
 
     /// Answers `runner.events` for a run that has no record yet, since the timer has not started

@@ -116,12 +116,17 @@ impl TimerStore {
         self.runs.put(&scheduled.name(), scheduled)
     }
 
+    /// The runs that can be read.
+    pub fn readable_runs(&self) -> Result<impl Iterator<Item = ScheduledRun>, Fault> {
+        Ok(self.runs.names()?.into_iter().filter_map(move |name| self.get(&name).ok()?))
+    }
+
     /// The first readable run that `is_wanted`.
     pub fn find(
         &self,
         is_wanted: impl Fn(&ScheduledRun) -> bool,
     ) -> Result<Option<ScheduledRun>, Fault> {
-        Ok(self.runs.names()?.iter().filter_map(|name| self.get(name).ok()?).find(is_wanted))
+        Ok(self.readable_runs()?.find(is_wanted))
     }
 
     /// Whether a timer is needed.

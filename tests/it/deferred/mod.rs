@@ -7,6 +7,7 @@ mod jobs;
 mod lifecycle;
 mod schedules;
 mod service;
+mod tasks;
 mod toys;
 mod verdicts;
 

@@ -50,6 +50,11 @@ fn an_unwaited_turn_is_refused_where_detached_processes_are_killed() {
     assert_eq!(fleet.host("host1").sh("cat trials"), "", "preflight's trial is remembered");
     assert_eq!(codes(&run), ["", "unsupported"]);
     assert_eq!(answers(&job(&fleet, "wait", &[])), ["echo: unwaited", ""]);
+    for later in [&["deferred", "create", "hi"][..], &["schedule", "add", "x", "hi", "--every=1h"]]
+    {
+        let run = fleet.run([later, &["-H", "host2", "--json"]].concat()).exits(1);
+        assert_eq!(codes(&run), ["unsupported"]);
+    }
     assert_eq!(answers(&turn(&fleet, "waited", &["-H", "host2"]).ok()), ["echo: waited"]);
     assert_eq!(fleet.model.prompts("host2"), ["waited"]);
     assert_eq!(processes(&fleet, "codex-fleet-probe"), []);
