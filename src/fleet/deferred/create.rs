@@ -36,6 +36,9 @@ impl FleetQueues {
         let stager = Arc::new(Stager::new(draft.run.all_tasks().map(|task| &task.spec)));
         let queues = self.for_storing(&draft.run);
         let create = move |open: OpenQueue, context: WorkContext| async move {
+            if draft.run.has_many_tasks() {
+                open.queue.check_id_of_tasks(&draft).await?;
+            }
             let limits = RunLimits::new(open.host.slots, limit);
             let mut intents = Vec::new();
             let mut faults = Vec::new();

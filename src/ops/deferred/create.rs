@@ -147,6 +147,23 @@ pub fn is_ours(intent: &Intent) -> bool {
 }
 
 impl QueueClient {
+    /// Fails if another request has used the draft's id. The ids of its intents would not show that
+    /// if its tasks had other names or hosts, and a task could then be queued a second time.
+    pub async fn check_id_of_tasks(&self, draft: &IntentDraft) -> Result<(), Fault> {
+        let ours = draft.request_id(self.mode).to_string();
+        let prefix = format!("{}@", draft.id());
+        for intent in self.list(None).await?.intents {
+            let theirs = intent.source(REQUEST_KEY).and_then(Value::as_str).unwrap_or_default();
+            if theirs.starts_with(&prefix) && *theirs != *ours {
+                let message =
+                    format!("{} was queued with another time, other tasks or options", intent.id);
+                let hint = "choose another --id, and leave out the tasks that are queued already";
+                return Err(Fault::new(FaultCode::RequestConflict, message).hint(hint));
+            }
+        }
+        Ok(())
+    }
+
     /// Creates the task's intent, with the host's defaults for the options that a turn leaves out. If the
     /// same intent already exists under this id, the call succeeds and creates nothing.
     pub async fn create(

@@ -35,6 +35,8 @@ fn attempts_are_spread_once_even_over_hosts_that_share_a_queue() {
     create(&["--attempts", "3"]).ok().prints("x.2 was there already");
     create(&["--attempts", "3", "-H", "host2"]).warns("first used with the hosts");
     assert_eq!(codes(&create(&["--attempts", "4", "--json"]).exits(1)), ["request_conflict"; 2]);
+    let other_tasks = ["create", "hi", "--id", "x", "--repo", "/srv/a", "--repo", "/srv/b"];
+    assert_eq!(codes(&deferred(&fleet, &other_tasks).exits(1)), ["request_conflict"; 2]);
     assert_eq!(job_statuses(&fleet), [json!({"ok": 3})]);
     assert_eq!(fleet.model.turns().len(), 3);
 }
@@ -62,7 +64,7 @@ fn a_schedule_deals_repositories_and_one_time_is_one_job() {
     add(&["--repo", &api, "--repo", missing.to_str().unwrap(), "-H", "host1"])
         .exits(1)
         .warns("task missing: ");
-    assert_eq!(first.sh("find .local/state -name 'stored-*'"), "");
+    assert_eq!(first.sh("find .local/state -name refs -prune -o -name 'stored-*' -print"), "");
 
     add(&["--repos", &list]).ok().prints("tasks: api, web").prints("tasks: cli");
     add(&["--repos", &list]).ok().prints("kept x");
@@ -89,9 +91,10 @@ fn a_schedule_deals_repositories_and_one_time_is_one_job() {
     fleet.run(["schedule", "remove", "x"]).ok();
     fleet.wait_until_idle();
     // Collecting has shown every task, so nothing keeps the job or the caches.
-    fleet.run(["job", "prune", "x"]).ok();
+    fleet.run(["job", "prune"]).ok();
+    assert!(job_statuses(&fleet).is_empty());
     for host in fleet.hosts.iter() {
-        assert_eq!(host.sh("find .local/state -name 'stored-*'"), "");
+        assert_eq!(host.sh("ls -A .local/state/codex-fleet/repos"), "");
     }
     assert_eq!(fleet.model.turns().len(), 3);
 }
