@@ -13,6 +13,7 @@ fn past_a_limit_input_is_refused_under_a_memory_cap() {
     laptop.write("heavy.toml", format!("[hosts.'n[1-99999]']\ncwd = '{}'", "x".repeat(1 << 20)));
     laptop.write("ranges.txt", "n[1-99999]\n".repeat(10_000));
     laptop.write("tasks.txt", "x\n".repeat(100_001));
+    laptop.sh("truncate -s 8G huge");
     let loops = "{% for a in range(9999) %}{% for b in range(9999) %}";
     laptop.write("idle.j2", format!("{loops}{{% endfor %}}{{% endfor %}}"));
     laptop.write("long.j2", format!("{loops}{}{{% endfor %}}{{% endfor %}}", "x".repeat(9999)));
@@ -31,7 +32,7 @@ fn past_a_limit_input_is_refused_under_a_memory_cap() {
         ("turn run --template --prompt-file long.j2", "1048576 characters"),
         ("turn run x --output-schema /dev/zero", "16 MiB"),
         ("app config/read --params-file /dev/zero", "16 MiB"),
-        ("install --binary /dev/zero", "256 MiB"),
+        ("install --binary huge", "256 MiB"),
     ] {
         let mut command = laptop.command("sh");
         command.args(["-c", &format!(r#"ulimit -d {MEMORY} && exec "$@""#), "sh"]);
