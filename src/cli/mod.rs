@@ -24,8 +24,10 @@ mod job;
 mod login;
 mod manual;
 mod mcp;
+mod memories;
 mod output;
 mod overlap;
+mod pack;
 mod preflight;
 mod proxy;
 mod schedule;
@@ -33,6 +35,7 @@ mod signals;
 mod source;
 mod stdin;
 mod tasks;
+mod threads;
 mod toybox;
 mod turn;
 mod turn_spec;
@@ -89,6 +92,12 @@ enum TopLevelCommand {
     Automation(call::AutomationCommand),
     #[command(subcommand)]
     Actions(tasks::ActionsCommand),
+    #[command(subcommand)]
+    Pack(pack::PackCommand),
+    #[command(subcommand)]
+    Memories(memories::MemoriesCommand),
+    #[command(subcommand)]
+    Threads(threads::ThreadsCommand),
     Overlap(overlap::OverlapArgs),
     Usage(usage::UsageArgs),
     #[command(subcommand, alias = "runtime")]
@@ -148,6 +157,9 @@ impl TopLevelCommand {
             Self::Functions(command) => command.run(context).await,
             Self::Automation(command) => command.run(context).await,
             Self::Actions(command) => command.run(context).await,
+            Self::Pack(command) => command.run(context).await,
+            Self::Memories(command) => command.run(context).await,
+            Self::Threads(command) => command.run(context).await,
             Self::Overlap(args) => args.run(context).await,
             Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,

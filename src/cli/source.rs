@@ -1,6 +1,6 @@
 //! `--from`, `--repo` and `--repos`: reads them, and returns the code that each names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{CommandResult, input, usage_error};
@@ -23,16 +23,19 @@ pub struct SourceArgs {
     repos: Option<PathBuf>,
 }
 
+/// The code that `--from FOLDER` names.
+pub(super) async fn snapshot_folder(folder: &Path) -> CommandResult<Arc<CodeSource>> {
+    let path = std::path::absolute(folder).ok();
+    let path = path.as_deref().and_then(|path| path.to_str());
+    let path = path.ok_or_else(|| usage_error("--from needs a folder with a UTF-8 name"))?;
+    Ok(Arc::new(CodeSource::Checkout(crate::workspace::snapshot_checkout(path).await?)))
+}
+
 impl SourceArgs {
     /// `base` is the ref of the repositories that name none.
     pub async fn read(&self, base: Option<&str>) -> CommandResult<Vec<Arc<CodeSource>>> {
         if let Some(folder) = &self.from {
-            let path = std::path::absolute(folder).ok();
-            let path = path.as_deref().and_then(|path| path.to_str());
-            let path =
-                path.ok_or_else(|| usage_error("--from needs a folder with a UTF-8 name"))?;
-            let checkout = crate::workspace::snapshot_checkout(path).await?;
-            return Ok(vec![Arc::new(CodeSource::Checkout(checkout))]);
+            return Ok(vec![snapshot_folder(folder).await?]);
         }
         let parse = |text: &String| {
             RepositorySource::parse(text).map_err(|why| usage_error(format!("--repo: {why}")))

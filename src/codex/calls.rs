@@ -60,6 +60,7 @@ calls! {
     } -> ThreadReply;
     "thread/name/set": NameThread { pub thread_id: String, pub name: String } -> IgnoredAny;
     "thread/read": ReadThread { pub thread_id: String, pub include_turns: bool } -> ReadReply;
+    "thread/delete": DeleteThread { pub thread_id: String } -> IgnoredAny;
     "thread/goal/get": ReadGoal { pub thread_id: String } -> GoalReply;
     "thread/goal/set": SetGoalStatus { pub thread_id: String, pub status: GoalStatus } -> IgnoredAny;
     "turn/start": StartTurn {
@@ -98,12 +99,13 @@ impl AppServerCall for ReadRateLimits {
     type Reply = RateLimitsReply;
 }
 
-/// `cwd` is left out on purpose: with a writable sandbox, Codex would permanently mark the repository
-/// as trusted. A new thread works in the folder in which the app-server was started.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct ThreadSettings {
+    /// Never set it for a new thread: with a writable sandbox, Codex would permanently mark the
+    /// repository as trusted. A new thread works in the folder in which the app-server was started.
+    pub cwd: Option<String>,
     pub model: Option<String>,
     pub sandbox: Option<SandboxMode>,
     pub permissions: Option<String>,

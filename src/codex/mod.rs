@@ -6,6 +6,7 @@
 mod active_turn;
 mod approvals;
 mod calls;
+mod copied_thread;
 mod failure;
 pub mod login;
 pub mod messages;
@@ -21,6 +22,7 @@ pub mod turn_files;
 mod untrusted;
 
 pub use self::active_turn::ActiveTurn;
+pub use self::copied_thread::{delete_thread, reopen_thread};
 pub use self::failure::{ErrorKind, classify};
 pub use self::opening::{OpenThread, certain_limit_reset, check_options, fork_would_drop};
 pub use self::sandbox::ThreadSandbox;
@@ -28,6 +30,10 @@ pub use self::terminal_ui::resume_command;
 pub use self::thread_log::{LogEntry, read_log};
 pub use self::tool_path::agent_path_entries;
 pub use self::tracker::{CodexEvent, TurnTracker};
+
+/// The hint for a thread that another Codex has open.
+pub const CLOSE_ADVICE: &str = "close it there and try again; Codex's terminal UI holds a thread for \
+                                up to a minute after it closes";
 
 /// How much of a command or a message goes into an event, a warning or an error, in bytes.
 const QUOTE_LIMIT: usize = 2000;

@@ -99,6 +99,7 @@ pub(super) async fn open(
     let config = call(session, ReadConfig {});
     let effort = options.effort.clone().filter(|_| sets_effort);
     let settings = ThreadSettings {
+        cwd: None,
         model: options.model.clone(),
         sandbox: options.sandbox,
         permissions: options.permissions.clone(),
@@ -109,7 +110,9 @@ pub(super) async fn open(
     let reply = match thread.id() {
         None if let ThreadSpec::Fork { of } = thread => fork(session, of, settings).await?,
         None => call(session, StartThread { settings, ephemeral: false }).await?,
-        Some(id) => resume(session, id, settings, &mut warnings).await?,
+        Some(id) => {
+            resume(session, id, with_configured_defaults(session, settings), &mut warnings).await?
+        }
     };
     let sandbox = ThreadSandbox::of(&reply);
     let has_sandbox_started = match early_probe {
@@ -162,15 +165,15 @@ pub async fn certain_limit_reset(session: &RpcSession) -> Option<Timestamp> {
     resets.min()?.filter(|reset| *reset > Timestamp::now())
 }
 
-async fn resume(
+pub(super) async fn resume(
     session: &RpcSession,
     id: &str,
-    settings: ThreadSettings,
+    settings: impl Future<Output = Result<ThreadSettings, Fault>>,
     warnings: &mut Vec<String>,
 ) -> Result<ThreadReply, Fault> {
     let thread_id = id.to_owned();
     let goal = call(session, ReadGoal { thread_id: thread_id.clone() });
-    let settings = with_configured_defaults(session, settings).await?;
+    let settings = settings.await?;
     // If the goal cannot be read, resuming the thread fails too, and gives the clearer error.
     let goal = goal.await.ok().and_then(|reply| reply.goal);
     // Codex continues an active goal as soon as the thread is resumed, before the prompt and perhaps
@@ -212,7 +215,7 @@ pub fn fork_would_drop(profile: &str) -> Fault {
 
 /// Fills in the host's configured sandbox and approval policy. A resumed thread would otherwise keep
 /// its last sandbox, which may have been widened for that turn alone.
-async fn with_configured_defaults(
+pub(super) async fn with_configured_defaults(
     session: &RpcSession,
     mut settings: ThreadSettings,
 ) -> Result<ThreadSettings, Fault> {
@@ -243,9 +246,7 @@ fn codex_says(fault: &Fault, words: &str) -> bool {
 
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
     let (state, hint) = if codex_says(&fault, "active writer") {
-        let advice = "close it there and try again; Codex's terminal UI holds a thread for up to a \
-                      minute after it closes";
-        ("is open in another Codex", advice.into())
+        ("is open in another Codex", super::CLOSE_ADVICE.into())
     } else if codex_says(&fault, "is archived") {
         ("is archived", hint!["run `codex unarchive ", quote(id), "` on the host, and try again"])
     } else if codex_says(&fault, "no rollout found") {

@@ -176,7 +176,7 @@ pub fn with_own_toybox(host: &Host) -> Host {
 }
 
 /// As [`with_own_toybox`], and this machine need not have Codex, which a toybox otherwise requires.
-fn for_files_only(host: &Host) -> Host {
+pub(super) fn for_files_only(host: &Host) -> Host {
     let mut host = with_own_toybox(host);
     if host.route == HostRoute::Local {
         host.launch.codex_command = Some("false".to_owned());

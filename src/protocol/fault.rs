@@ -121,6 +121,8 @@ codes! {
         NotFound = "The host has no such record or file.",
         CommandFailed = "The command's exit status was not 0.",
         TransferFailed = "Files could not be copied to or from the host.",
+        CopiesDiffer = "The destination has its own copy of a thread, a memory or a pack's item, which was not replaced.",
+        PackDrift = "What packs have installed differs from the host's lock file, or from the other hosts.",
         FolderMissing = "The task's own folder is not on the host.",
         NotARepository = "The work needs a git repository, and the folder is not in one.",
         GitFailed = "A git command failed.",

@@ -91,6 +91,18 @@ pub enum ToyboxMethod {
     /// Start a thread in a folder, and its turn in a detached runner.
     #[strum(to_string = "delegation.start", props(effects = "external-write"))]
     DelegationStart,
+    /// Copy memories between the account's Codex home and the workspace's.
+    #[strum(to_string = "memories.transplant", props(effects = "external-write"))]
+    MemoriesTransplant,
+    /// Plan a pack's changes to the workspace, or make them.
+    #[strum(to_string = "pack.add", props(effects = "writes-local"))]
+    PackAdd,
+    /// Compare the workspace with its record of installed packs.
+    #[strum(to_string = "pack.doctor", props(effects = "read-only"))]
+    PackDoctor,
+    /// List the items that packs have installed.
+    #[strum(to_string = "pack.list", props(effects = "read-only"))]
+    PackList,
     /// Answer the approval that a turn waits for.
     #[strum(to_string = "runner.answer", props(effects = "external-write"))]
     RunnerAnswer,
@@ -130,6 +142,24 @@ pub enum ToyboxMethod {
     /// Remove a schedule, and cancel its run if that has not started.
     #[strum(to_string = "schedule.remove", props(effects = "writes-local"))]
     ScheduleRemove,
+    /// List the files that Codex needs to resume a thread.
+    #[strum(to_string = "threads.history", props(effects = "read-only"))]
+    ThreadsHistory,
+    /// Describe a thread's rollout file.
+    #[strum(to_string = "threads.inspect", props(effects = "read-only"))]
+    ThreadsInspect,
+    /// Put a rollout file that was sent into a Codex home.
+    #[strum(to_string = "threads.installRollout", props(effects = "writes-local"))]
+    ThreadsInstallRollout,
+    /// Have Codex open a thread in a folder of this host, without a prompt.
+    #[strum(to_string = "threads.open", props(effects = "writes-local"))]
+    ThreadsOpen,
+    /// Take a thread's files from another host, unless this host's copy is newer.
+    #[strum(to_string = "threads.receive", props(effects = "writes-local"))]
+    ThreadsReceive,
+    /// Copy a thread from one Codex home to another.
+    #[strum(to_string = "threads.transplant", props(effects = "writes-local"))]
+    ThreadsTransplant,
     /// Describe this toybox.
     #[strum(to_string = "toybox.status", props(effects = "read-only"))]
     ToyboxStatus,

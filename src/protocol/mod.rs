@@ -9,9 +9,11 @@ mod fault;
 mod hint;
 mod ids;
 mod launch;
+pub mod memories;
 mod methods;
 mod options;
 mod outcome;
+pub mod packs;
 mod repository_url;
 mod round;
 pub mod rpc;
@@ -22,6 +24,7 @@ mod source;
 mod spec;
 mod status;
 pub mod tasks;
+pub mod threads;
 mod turn;
 
 pub(crate) use self::hint::hint;
@@ -55,6 +58,9 @@ pub const CODEX_PATH: &str = ".local/share/codex-fleet/codex";
 
 /// Where a host keeps runners, snapshots and worktrees, under the home of the account.
 pub const STATE_PATH: &str = ".local/state/codex-fleet";
+
+/// Where the controller leaves the files for a call of the built-in toybox, under [`STATE_PATH`].
+pub const INCOMING_FOLDER: &str = "incoming";
 
 /// A short, stable name for these parts, safe in a path.
 pub fn digest(parts: &[&str]) -> String {

@@ -6,8 +6,12 @@ mod actions;
 mod agent_link;
 mod app;
 mod delegations;
+mod file_batch;
+mod incoming;
+mod memories;
 mod methods;
 mod outbox;
+mod packs;
 mod queue;
 mod reaper;
 pub mod runner;
@@ -16,6 +20,7 @@ mod scripts;
 mod server;
 mod slots;
 mod tasks;
+mod threads;
 mod workspace_files;
 mod workspace_root;
 
@@ -23,6 +28,7 @@ use std::path::PathBuf;
 
 use tokio_util::sync::CancellationToken;
 
+pub use self::packs::{InspectedPack, inspect_pack};
 pub use self::queue::{TimerEnvironment, WaitingWork, run_attempt, wait, waiting_work, wake_all};
 pub use self::runners::live_turns;
 pub use self::server::serve;

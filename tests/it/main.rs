@@ -17,6 +17,7 @@ mod manual;
 mod mcp;
 mod output;
 mod overlap;
+mod packs;
 mod scripts;
 mod ssh;
 mod structure;

@@ -7,6 +7,7 @@
 //! ```
 
 mod check_out;
+mod export;
 mod fetch;
 mod holder;
 mod lfs_archive;
@@ -17,6 +18,7 @@ mod sender;
 mod transfer;
 
 pub use self::check_out::check_out_source;
+pub use self::export::{export_repository, local_head};
 pub use self::holder::CacheHolder;
 pub use self::local_checkout::{hold_snapshot, snapshot_checkout};
 pub use self::prune::prune_caches;

@@ -152,7 +152,7 @@ fn observe(
 }
 
 /// Parses JSON, with fixed words in place of the home, of times and of random ids.
-fn normalized(host: &TestHost, json: &str) -> Value {
+pub(super) fn normalized(host: &TestHost, json: &str) -> Value {
     let varying =
         r"\d{4}-\d\d-\d\dT[\d:.-]+Z(-[0-9a-f]{8})?|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}";
     let json = json.replace(host.home.to_str().unwrap(), "~");
@@ -178,10 +178,11 @@ fn differences(path: &str, theirs: &Value, ours: &Value, found: &mut Vec<(String
     }
 }
 
-/// The rows of the manual's table: what is compared, and a member that differs there.
-fn listed() -> Vec<(String, String)> {
+/// The rows of the table under `heading`: what is compared, and a member that differs there.
+fn listed(heading: &str) -> Vec<(String, String)> {
     let page = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/codex-toys.md");
     let page = std::fs::read_to_string(page).unwrap();
+    let page = page.split_once(heading).unwrap().1;
     let table =
         page.split("| command or file | member |").nth(1).unwrap().split("\n\n").next().unwrap();
     let quoted =
@@ -204,11 +205,19 @@ fn we_differ_from_codex_toys_only_as_the_manual_says() {
     let theirs =
         observe(&with_toys, toys, |run| serde_json::from_str(&run.stdout).unwrap_or_default());
     let ours = observe(&workspace(), &testbed::codex_fleet(), crate::common::result);
+    assert_listed("## Scripts and tasks", &theirs, &ours);
+}
 
-    let listed = listed();
+/// Asserts that the observations differ in exactly the members that the manual lists under `heading`.
+pub(super) fn assert_listed(
+    heading: &str,
+    theirs: &BTreeMap<(String, String), Value>,
+    ours: &BTreeMap<(String, String), Value>,
+) {
+    let listed = listed(heading);
     let mut unseen: BTreeSet<_> = listed.iter().collect();
     let mut unlisted = Vec::new();
-    for (key @ (name, case), reply) in &theirs {
+    for (key @ (name, case), reply) in theirs {
         let mut found = Vec::new();
         differences("", reply, &ours[key], &mut found);
         for (path, values) in found {

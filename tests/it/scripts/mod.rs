@@ -3,6 +3,7 @@
 mod actions;
 mod automation;
 mod differential;
+mod differential_files;
 mod functions;
 mod tasks;
 
