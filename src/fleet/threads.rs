@@ -14,7 +14,9 @@ use crate::protocol::threads::{
     ThreadInstallNotes, ThreadLookup, ThreadOpenCall, ThreadReceiveCall, ThreadTransplantCall,
     TransplantedThread,
 };
-use crate::protocol::{CodeSource, Fault, FaultCode, Outcome, ToyboxMethod, TurnResult, TurnSpec};
+use crate::protocol::{
+    CodeSource, Fault, FaultCode, HintContext, Outcome, ToyboxMethod, TurnResult, TurnSpec,
+};
 use crate::session::{HostConnection, TransferMeter};
 use crate::transport::HostRoute;
 use crate::workspace::{CacheHolder, check_out_source};
@@ -121,7 +123,11 @@ impl Fleet {
             quiet.gather(&hosts, CALL_TIMEOUT, |context| ask.clone()(context)).await;
         let mut failures = report.entries.iter().filter_map(|entry| {
             let fault = entry.outcome.error.clone().filter(|it| it.code != FaultCode::NotFound)?;
-            Some((entry.subject.host.clone(), fault))
+            let host = entry.subject.host.clone();
+            // The front end would complete a hint's command with the destination.
+            let this_host = HintContext { hosts: vec!["-H".into(), host.to_string()], job: None };
+            let hint = fault.hint.as_ref().map(|hint| hint.completed(&this_host).into());
+            Some((host, Fault { hint, ..fault }))
         });
         let copies =
             hosts.iter().zip(found).filter_map(|(host, found)| Some((host.clone(), found?)));

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::rollout::may_be_sub_agent;
+use super::rollout::{Rollout, may_be_sub_agent};
 use super::store::RolloutStore;
 use crate::codex;
 use crate::protocol::{Fault, LaunchSettings};
@@ -36,8 +36,10 @@ impl HomeCodex {
     }
 
     /// Returns Codex's warnings.
-    pub async fn reopen(&self, thread_id: &str, cwd: Option<&str>) -> Result<Vec<String>, Fault> {
-        self.run(async |session| codex::reopen_thread(session, thread_id, cwd).await).await
+    pub async fn reopen(&self, rollout: &Rollout, cwd: Option<&str>) -> Result<Vec<String>, Fault> {
+        let id = &rollout.name.thread_id;
+        let has_ancestors = rollout.meta.history_base.is_some();
+        self.run(async |session| codex::reopen_thread(session, id, cwd, has_ancestors).await).await
     }
 
     /// Removes the thread from the database. The only call that does so also deletes the files of the

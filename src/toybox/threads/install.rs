@@ -37,7 +37,6 @@ pub(super) struct StagedThread {
     pub outdated: BTreeSet<String>,
     pub batch: FileBatch,
     pub reply: InstalledThread,
-    pub is_indexed: bool,
     pub lock: File,
 }
 
@@ -83,7 +82,7 @@ pub(super) fn stage_thread(
     let source = current.file.clone();
     let reply = InstalledThread { codex_home: home, source, installed, notes };
     let ThreadStaging { store, outdated, batch, .. } = staging;
-    Ok(StagedThread { store, outdated, batch, reply, is_indexed: current.is_indexed(), lock })
+    Ok(StagedThread { store, outdated, batch, reply, lock })
 }
 
 impl ThreadStaging {

@@ -108,11 +108,12 @@ impl ToyboxServer {
     }
 
     pub async fn reopen_thread(&self, call: ThreadOpenCall) -> Result<ReopenedThread, Fault> {
-        let lookup = ThreadLookup { thread: call.thread_id.clone(), codex_home: None };
-        let file = self.inspect_thread(lookup).await?;
-        let folder = call.cwd.or(file.cwd.filter(|folder| Path::new(folder).is_dir()));
+        let home = self.config.codex_home_or(None);
+        let rollout = on_disk(move || RolloutStore::open(home)?.current(&call.thread_id)).await?;
+        let file = &rollout.file;
+        let folder = call.cwd.or(file.cwd.clone().filter(|folder| Path::new(folder).is_dir()));
         let cwd = self.config.in_workspace(folder.as_deref())?.workspace().to_owned();
-        let warnings = HomeCodex::own(&self.config).reopen(&call.thread_id, Some(&cwd)).await?;
+        let warnings = HomeCodex::own(&self.config).reopen(&rollout, Some(&cwd)).await?;
         if let Some(contents) = Rollout::read(&file.path)?.moved_to(&cwd)? {
             let mut batch = FileBatch::new(&file.path.with_file_name(""))?;
             batch.stage_file(&file.path, None, contents, 0o600)?;
@@ -122,7 +123,7 @@ impl ToyboxServer {
     }
 
     async fn commit_thread(&self, staged: StagedThread) -> Result<InstalledThread, Fault> {
-        let StagedThread { store, outdated, batch, reply, lock: _lock, .. } = staged;
+        let StagedThread { store, outdated, batch, reply, lock: _lock } = staged;
         if let Some(codex) = HomeCodex::of(&self.config, &store.home) {
             for thread_id in &outdated {
                 codex.forget(&store, thread_id).await?;
@@ -132,10 +133,11 @@ impl ToyboxServer {
     }
 
     async fn commit_and_index(&self, staged: StagedThread) -> Result<InstalledThread, Fault> {
-        let is_indexed = staged.is_indexed;
         let mut reply = self.commit_thread(staged).await?;
-        if let Some(codex) = HomeCodex::of(&self.config, &reply.codex_home).filter(|_| is_indexed) {
-            let reopened = codex.reopen(&reply.source.thread_id, None).await;
+        let rollout = Rollout::read(&reply.installed.path)?;
+        let codex = HomeCodex::of(&self.config, &reply.codex_home);
+        if let Some(codex) = codex.filter(|_| rollout.is_indexed()) {
+            let reopened = codex.reopen(&rollout, None).await;
             let cannot_open = |fault| vec![format!("Codex cannot open the thread here: {fault}")];
             reply.notes.warnings.extend(reopened.unwrap_or_else(cannot_open));
         }
