@@ -51,6 +51,7 @@ impl<'a> CommandLog<'a> {
             (r"\d{4}-\d\d-\d\dT[\d:.]+Z", "TIMESTAMP"),
             (r#"("durationMs": ?)\d+"#, "${1}0"),
             (r" in( [\d.]+(ms|[hms])\b)+", " in TIME"),
+            (r"later@\w+", "later@KEY"),
             (r"\d+[sm] ago {2,}", "AGE      "),
             (r"\d+[sm] ago", "AGE"),
         ] {
