@@ -65,6 +65,7 @@ struct CommandLine {
 }
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process has one of these")]
 enum TopLevelCommand {
     Hosts(hosts::HostsArgs),
     Preflight(preflight::PreflightArgs),

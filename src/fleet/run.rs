@@ -178,7 +178,9 @@ impl Fleet {
                         finished_with.extend(destinations.insert(item, to));
                         // A worker that has dropped its offer sends a note or ends.
                         let destination = context(item, to, connection, None);
-                        offers.remove(&item).map(|offer| offer.send(destination));
+                        if let Some(offer) = offers.remove(&item) {
+                            let _ = offer.send(destination);
+                        }
                     }
                     SchedulerAction::Run { item: index, host, refusal } => {
                         let subject = subject(index, host);

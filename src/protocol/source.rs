@@ -12,6 +12,7 @@ const URL_FORMS: &str = "a repository is a git URL, an absolute path, or owner/n
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
+#[expect(clippy::large_enum_variant, reason = "the tasks of a job share one behind an `Arc`")]
 pub enum CodeSource {
     /// `--from`.
     Checkout(CheckoutSource),

@@ -83,7 +83,7 @@ impl DeferredCreateArgs {
         let create = async |fleet: Fleet| {
             let jobs = context.jobs(fleet.without_reporting())?;
             let queues = FleetQueues { fleet, mode, inventory: context.inventory_path()? };
-            Ok(queues.create(&jobs, &hosts, draft, &planner).await?)
+            queues.create(&jobs, &hosts, draft, &planner).await
         };
         context.run_and_print(show, create).await
     }

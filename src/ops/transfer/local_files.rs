@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
+use futures::FutureExt;
 use sha2::Digest;
 
 use super::listing::{FileFingerprint, FileInfo, FileKind, FileListing, check_entry_count};
@@ -102,7 +103,7 @@ impl LocalFiles {
     ) -> Result<(BTreeMap<PathBuf, FileFingerprint>, BTreeSet<PathBuf>), Fault> {
         let files: Vec<_> = self.entries.values().cloned().collect();
         let hash_all = move || files.iter().for_each(|file| _ = file.fingerprint());
-        let (theirs, ()) = tokio::try_join!(theirs, async { Ok(super::blocking(hash_all).await) })?;
+        let (theirs, ()) = tokio::try_join!(theirs, super::blocking(hash_all).map(Ok))?;
         let is_equal = |(name, fingerprint): &(&PathBuf, &FileFingerprint)| {
             self.entries.get(*name).and_then(|file| file.fingerprint()) == Some(fingerprint)
         };

@@ -40,9 +40,12 @@ pub(super) struct OutgoingCode {
 
 type SharedPack = Arc<OnceCell<TempPath>>;
 
-/// The packs of one command, by the objects that are wanted and the commits that a host has.
+/// The objects that are wanted, and the commits that a host has.
+type PackKey = (Vec<String>, Vec<String>);
+
+/// The packs of one command.
 #[derive(Default)]
-pub(super) struct PackStore(Mutex<HashMap<(Vec<String>, Vec<String>), SharedPack>>);
+pub(super) struct PackStore(Mutex<HashMap<PackKey, SharedPack>>);
 
 impl PackStore {
     pub async fn send(

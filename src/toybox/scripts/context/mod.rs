@@ -110,7 +110,7 @@ impl ScriptHost {
 
     pub async fn answer(&self, call: ScriptCall) -> (u64, Result<RawJson, Fault>) {
         let explain = |fault: Fault| Fault { message: format!("{}: {fault}", call.name), ..fault };
-        (call.id, self.dispatch(&call).await.map_err(explain))
+        (call.id, Box::pin(self.dispatch(&call)).await.map_err(explain))
     }
 
     /// Makes every call that waits for a turn return. The turns go on.
