@@ -237,7 +237,7 @@ fn describe_move(moved: &MovedThread, is_local: bool, there: &HintContext) -> En
         let turn = there.on_hosts(&format!("turn run --thread-id {id} --wait PROMPT"));
         let back = there.on_hosts(&format!("threads move {id} --to {}", quote(from.as_str())));
         format!(
-            "Go on with {turn}.\nThen `codex-fleet job apply` brings that turn's changes here.\n\
+            "Go on with {turn}.\nThen `codex-fleet job apply last` brings that turn's changes here.\n\
              Take the thread back with {back}."
         )
     };
