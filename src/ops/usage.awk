@@ -11,6 +11,7 @@
 # A quote within a JSON string is escaped, so `"key":` is never found in a prompt.
 
 BEGIN {
+  is_part = 0
   workspace = ENVIRON["CODEX_FLEET_WORKSPACE"]
   since = ENVIRON["SINCE"]
   linked_count = split(ENVIRON["LINKED"], linked, "\n")
