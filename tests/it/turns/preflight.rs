@@ -195,10 +195,10 @@ fn sqlite_is_kept_off_a_network_home() {
     let nfs = "type nfs4 (rw,vers=4.2)";
     let lines = [nfs, "(smbfs, nodev)", nfs, "type ext4 (rw)"];
     for (host, line) in fleet.hosts.iter().zip(lines) {
-        host.script(
-            "bin/mount",
-            &format!("echo \"server:/home on $(df --output=target ~ | tail -n 1) {line}\""),
-        );
+        // The home alone seems mounted, though it may share its real file system with /var/tmp.
+        let df = r#"case "$* $PWD" in *"$HOME"*) /bin/df "$@" | sed "2s|% .*|% $HOME|" ;; *) exec /bin/df "$@" ;; esac"#;
+        host.script("bin/df", df);
+        host.script("bin/mount", &format!("echo \"server:/home on $HOME {line}\""));
     }
     let [moved, _, configured, _] = &fleet.hosts[..] else { panic!("four hosts") };
     moved.install(InstalledToybox::Builtin);
