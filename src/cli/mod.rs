@@ -105,6 +105,7 @@ enum TopLevelCommand {
     Toybox(toybox::ToyboxCommand),
     #[command(subcommand)]
     Mcp(mcp::McpCommand),
+    Dashboard(proxy::DashboardArgs),
     #[command(subcommand)]
     Proxy(proxy::ProxyCommand),
     Completions(completions::CompletionsArgs),
@@ -124,9 +125,11 @@ pub fn main() -> ! {
     output::configure(global.no_color, global.verbose);
     let is_server = matches!(command, TopLevelCommand::Mcp(_) | TopLevelCommand::Toybox(_));
     let mut context = CommandContext::new(global, is_server);
-    if matches!(&command, TopLevelCommand::Hosts(hosts) if hosts.takes_whole_inventory())
-        && context.global.unused_inventory(&context.home).is_some()
-    {
+    let takes_whole_inventory = match &command {
+        TopLevelCommand::Hosts(hosts) => hosts.takes_whole_inventory(),
+        other => matches!(other, TopLevelCommand::Dashboard(_)),
+    };
+    if takes_whole_inventory && context.global.unused_inventory(&context.home).is_some() {
         context.global.pattern = Some("all".to_owned());
     }
     let report = |fault| error::report(&fault, context.global.format(), &context.hint_context());
@@ -165,6 +168,7 @@ impl TopLevelCommand {
             Self::Usage(args) => args.run(context).await,
             Self::Toybox(command) => command.run(context).await,
             Self::Mcp(command) => command.run(context).await,
+            Self::Dashboard(args) => args.run(context).await,
             Self::Proxy(command) => command.run(context).await,
             Self::Completions(args) => args.run(),
             Self::Manual(args) => args.run(),

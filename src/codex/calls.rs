@@ -164,7 +164,7 @@ wire_structs! {
     GoalReply { pub goal: Option<ThreadGoal> }
     ConfigReply { pub config: CodexConfig }
     AccountReply { pub account: Option<CodexAccount>, #[serde(default)] pub requires_openai_auth: bool }
-    CodexAccount { pub r#type: String }
+    CodexAccount { pub r#type: String, pub email: Option<String>, pub plan_type: Option<String> }
     /// What a person enters in a browser to log one host in.
     DeviceCode { pub verification_url: String, pub user_code: String }
     FeaturesReply { pub data: Vec<CodexFeature> }

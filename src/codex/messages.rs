@@ -275,6 +275,10 @@ impl RateLimits {
         self.primary.iter().chain(&self.secondary)
     }
 
+    pub fn is_used_up(&self) -> bool {
+        self.rate_limit_reached_type.is_some() || self.windows().any(LimitWindow::is_used_up)
+    }
+
     pub fn has_credits(&self) -> bool {
         self.credits.as_ref().is_some_and(|credits| credits.has_credits || credits.unlimited)
     }
@@ -288,6 +292,10 @@ impl RateLimits {
 impl LimitWindow {
     pub fn is_used_up(&self) -> bool {
         self.used_percent >= 100.0
+    }
+
+    pub fn percent_left(&self) -> f64 {
+        (100.0 - self.used_percent).clamp(0.0, 100.0)
     }
 
     pub fn reset(&self) -> Option<jiff::Timestamp> {

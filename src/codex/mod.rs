@@ -3,6 +3,7 @@
 //! It receives a [`RpcSession`](crate::session::RpcSession) and a turn's spec, and returns events,
 //! approvals and faults in our own types. It knows nothing of records, jobs or git.
 
+pub mod account;
 mod active_turn;
 mod approvals;
 mod calls;

@@ -6,13 +6,24 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use super::{CALL_TIMEOUT, Fleet, FleetEvent, FleetReport, WorkContext};
+use crate::codex::account::{AccountAllowance, read_allowance};
 use crate::codex::readiness::CheckFinding;
 use crate::inventory::{Host, fold_names};
 use crate::ops::preflight::{PreflightResult, preflight};
-use crate::protocol::{Fault, FaultCode, hint};
+use crate::protocol::{Fault, FaultCode, Outcome, hint};
 use crate::text::one_line;
 
+impl super::HostResult for AccountAllowance {}
+
 impl Fleet {
+    /// What is left of the plan of each host's account, without the other checks.
+    pub async fn allowances(&self, hosts: &[Host]) -> FleetReport<AccountAllowance> {
+        let read = async |context: WorkContext| {
+            read_allowance(&context.connection.shared_session().await?).await.map(Outcome::ok)
+        };
+        self.each_host(hosts, CALL_TIMEOUT, read).await
+    }
+
     pub async fn preflight(&self, hosts: &[Host]) -> FleetReport<PreflightResult> {
         let check =
             async |context: WorkContext| Ok(preflight(&context.connection, &context.host).await);

@@ -44,6 +44,9 @@ pub struct JobSummary {
     pub statuses: BTreeMap<Status, usize>,
     /// Whether every turn has ended, and its result has been shown.
     pub shown: bool,
+    /// How many turns are alive, or have a result that has not been shown.
+    #[serde(skip)]
+    pub unshown_count: u32,
 }
 
 impl Job {
@@ -131,8 +134,8 @@ impl Journal {
                 iif(status = 'queued', plan ->> 'stage', NULL) AS stage,
                 iif(status = 'queued', plan ->> 'owner', NULL) AS owner FROM turns";
             let mut statuses = db.prepare(&format!("{counts} WHERE {CURRENT} GROUP BY 1, 3, 4"))?;
-            let mut shown =
-                db.prepare("SELECT coalesce(min(shown), 1) FROM turns WHERE job = ?")?;
+            let mut unshown =
+                db.prepare("SELECT count(*) FROM turns WHERE job = ? AND NOT shown")?;
             let mut summarize = |job: Job| {
                 let id = [&job.id];
                 let mut counts = BTreeMap::new();
@@ -141,8 +144,10 @@ impl Journal {
                     *counts.entry(self.listed_status(row)?).or_default() +=
                         row.get::<_, u32>(1)? as usize;
                 }
+                let unshown_count: u32 = unshown.query_row(id, |row| row.get(0))?;
                 Ok(JobSummary {
-                    shown: shown.query_row(id, |row| row.get(0))?,
+                    shown: unshown_count == 0,
+                    unshown_count,
                     hosts: hosts.query_map(id, |row| row.get(0))?.collect::<Result<_, _>>()?,
                     statuses: counts,
                     job,

@@ -38,6 +38,7 @@ pub use self::jobs::{Job, JobHost, JobSummary};
 pub use self::owner::TurnOwner;
 pub use self::plan::{TaskNotes, TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
+pub use self::search::{JobCursor, JobSearch};
 pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
 pub use self::turns::TurnScope;
 pub use self::working::WorkingTurn;
@@ -122,6 +123,9 @@ impl Journal {
             let script = format!("BEGIN; {schema} PRAGMA user_version = {FORMAT}; COMMIT;");
             connection.execute_batch(&script).map_err(failed)?;
         }
+        // Lists of jobs read this index, which a journal of 0.1.0 lacks. They work without it too.
+        let _ = connection
+            .execute_batch("CREATE INDEX IF NOT EXISTS jobs_by_age ON jobs (created_ms, id)");
         let writer = Arc::new(Mutex::new(connection));
         let reader = match unwritable {
             Some(_) => writer.clone(),

@@ -36,7 +36,7 @@ pub struct TurnPlan {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct TaskNotes {
-    pub(super) has_won: bool,
+    pub has_won: bool,
     pub committed: Option<CommittedBranch>,
     pub pushed: Option<PushedBranch>,
 }

@@ -1,35 +1,120 @@
-//! Finds jobs by the words in them.
+//! Goes through the jobs from the newest to the oldest, and finds those that have some words in them.
 
 use std::collections::HashSet;
+use std::fmt;
+
+use rusqlite::{Statement, params};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::Journal;
 use crate::protocol::{Fault, JobId};
 
-/// Each row is a job's id and one of its texts.
-const TEXTS: &str = "SELECT id, id FROM jobs
-    UNION ALL SELECT id, request_id FROM jobs WHERE job ->> 'repeatable'
-    UNION ALL SELECT id, job ->> 'title' FROM jobs
-    UNION ALL SELECT job, prompt FROM prompts
-    UNION ALL SELECT job, plan ->> 'task' FROM turns
-    UNION ALL SELECT job, outcome ->> '$.result.finalMessage' FROM turns";
+/// Each row is one of the texts of the job `?1`, and the host that it belongs to, if any.
+const TEXTS: &str = "SELECT id, NULL FROM jobs WHERE id = ?1
+    UNION ALL SELECT request_id, NULL FROM jobs WHERE id = ?1 AND job ->> 'repeatable'
+    UNION ALL SELECT job ->> 'title', NULL FROM jobs WHERE id = ?1
+    UNION ALL SELECT prompt, NULL FROM prompts WHERE job = ?1
+    UNION ALL SELECT plan ->> 'task', plan ->> 'host' FROM turns WHERE job = ?1
+    UNION ALL SELECT outcome ->> '$.result.finalMessage', plan ->> 'host' FROM turns WHERE job = ?1";
+
+const OLDER_JOBS: &str = "SELECT created_ms, id FROM jobs WHERE (created_ms, id) < (?, ?)
+    ORDER BY created_ms DESC, id DESC";
+
+/// A place in the list of jobs. It stays valid when jobs are added or pruned.
+#[derive(Clone, Debug, SerializeDisplay, DeserializeFromStr)]
+pub struct JobCursor {
+    created_ms: i64,
+    id: String,
+}
+
+pub struct JobSearch<'a> {
+    /// Every job has the empty text.
+    pub text: &'a str,
+    /// Only the jobs on these hosts count, and only these hosts' answers.
+    pub hosts: Option<&'a HashSet<&'a str>>,
+    pub before: Option<JobCursor>,
+    /// The search stops once it has found this many jobs, or has read `read_limit` jobs.
+    pub found_limit: usize,
+    pub read_limit: usize,
+}
 
 impl Journal {
     /// The jobs that have `text`, in any case, in their id, request id, title, prompts, task names
-    /// or answers. SQLite's own comparisons know the case of ASCII letters only.
+    /// or answers.
     pub async fn search_jobs(&self, text: &str) -> Result<HashSet<JobId>, Fault> {
-        let wanted = text.to_lowercase();
+        let all = usize::MAX;
+        let search =
+            JobSearch { text, hosts: None, before: None, found_limit: all, read_limit: all };
+        Ok(self.search_page(search).await?.0.into_iter().collect())
+    }
+
+    /// One page of [`Self::search_jobs`], newest first, and where the next begins if there are older jobs.
+    pub async fn search_page(
+        &self,
+        search: JobSearch<'_>,
+    ) -> Result<(Vec<JobId>, Option<JobCursor>), Fault> {
+        // SQLite's own comparisons know the case of ASCII letters only.
+        let wanted = search.text.to_lowercase();
+        let is_ours = |host: &str| search.hosts.is_none_or(|hosts| hosts.contains(host));
+        let newest = JobCursor { created_ms: i64::MAX, id: String::new() };
+        let mut cursor = search.before.clone().unwrap_or(newest);
         self.read(|db| {
-            let mut found = HashSet::new();
-            let mut query = db.prepare(TEXTS)?;
-            let mut rows = query.query([])?;
+            let mut hosts = db.prepare("SELECT name, name FROM hosts WHERE job = ?1")?;
+            let mut texts = db.prepare(TEXTS)?;
+            let mut jobs = db.prepare(OLDER_JOBS)?;
+            let mut rows = jobs.query(params![cursor.created_ms, cursor.id])?;
+            let mut found = Vec::new();
+            let mut read_count = 0;
             while let Some(row) = rows.next()? {
-                let text = row.get_ref(1)?.as_str().unwrap_or_default();
-                if text.to_lowercase().contains(&wanted) {
-                    found.insert(row.get::<_, String>(0)?.into());
+                if found.len() == search.found_limit || read_count == search.read_limit {
+                    return Ok((found, Some(cursor)));
+                }
+                read_count += 1;
+                cursor = JobCursor { created_ms: row.get(0)?, id: row.get(1)? };
+                if has_text(&mut hosts, &cursor.id, "", is_ours)?
+                    && has_text(&mut texts, &cursor.id, &wanted, is_ours)?
+                {
+                    found.push(JobId::from(cursor.id.clone()));
                 }
             }
-            Ok(found)
+            Ok((found, None))
         })
         .await
+    }
+}
+
+/// `query` gives rows of a text and its host.
+fn has_text(
+    query: &mut Statement,
+    job: &str,
+    wanted: &str,
+    is_ours: impl Fn(&str) -> bool,
+) -> rusqlite::Result<bool> {
+    let mut rows = query.query([job])?;
+    while let Some(row) = rows.next()? {
+        let text = row.get_ref(0)?.as_str().unwrap_or_default();
+        if row.get_ref(1)?.as_str().ok().is_none_or(&is_ours)
+            && text.to_lowercase().contains(wanted)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+impl fmt::Display for JobCursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.created_ms, self.id)
+    }
+}
+
+impl std::str::FromStr for JobCursor {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = |(time, id): (&str, &str)| {
+            Some(Self { created_ms: time.parse().ok()?, id: id.to_owned() })
+        };
+        text.split_once('.').and_then(parse).ok_or("it is not the `next` of an earlier page")
     }
 }

@@ -1,7 +1,7 @@
 //! Reads and writes the rows of turns. Every step towards sending a prompt is a compare and swap, so
 //! only one of two competing commands takes it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -105,6 +105,12 @@ impl Journal {
         host: &HostName,
     ) -> Result<Vec<JournalTurn>, Fault> {
         self.read(|db| select(db, ON_HOST, &[job, host.as_str()])).await
+    }
+
+    /// The positions of the tasks whose current turn is alive, or has a result that has not been shown.
+    pub async fn unshown_tasks(&self, job: &JobId) -> Result<HashSet<u32>, Fault> {
+        let query = format!("SELECT position FROM turns WHERE {CURRENT} AND NOT shown");
+        self.read(|db| db.prepare(&query)?.query_map([job], |row| row.get(0))?.collect()).await
     }
 
     /// Stores that the results of these tasks have been shown, so that `job prune` may remove them.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use axum::Router;
 use axum::extract::{self, Request, State};
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use tower_http::services::ServeFile;
 
@@ -36,7 +36,8 @@ pub fn routes(folder: Option<&Path>) -> Result<Router, Fault> {
         Fault::new(FaultCode::BadRequest, format!("cannot serve {}: {error}", folder.display()))
     })?;
     let files = Router::new().route("/", get(file)).route("/{*path}", get(file));
-    Ok(dashboard("/fleet").merge(files.with_state(root)))
+    let to_dashboard = get(async || Redirect::temporary("/fleet/"));
+    Ok(dashboard("/fleet").route("/fleet", to_dashboard).merge(files.with_state(root)))
 }
 
 fn dashboard(prefix: &str) -> Router {
@@ -52,12 +53,20 @@ async fn file(
     request: Request,
 ) -> Result<Response, ApiError> {
     let mut path = root.join(path.as_ref().map_or("", |path| path.as_str()));
-    if path.is_dir() {
+    let is_folder = path.is_dir();
+    if is_folder {
         path.push("index.html");
     }
     // `ServeDir` would follow a link out of the folder.
     let path = path.canonicalize().ok().filter(|path| path.starts_with(&root) && path.is_file());
-    let served = ServeFile::new(path.ok_or_else(not_found)?).try_call(request).await;
+    let path = path.ok_or_else(not_found)?;
+    let last_part = request.uri().path().rsplit('/').next().unwrap_or_default();
+    if is_folder && !last_part.is_empty() {
+        // A page's relative links need the slash. The target is relative, so it cannot name another server.
+        let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+        return Ok(Redirect::temporary(&format!("./{last_part}/{query}")).into_response());
+    }
+    let served = ServeFile::new(path).try_call(request).await;
     let mut response = served.map_err(|_| not_found())?.into_response();
     // These pages are the user's own, and may have inline scripts.
     let policy = HeaderValue::from_static("frame-ancestors 'self'");

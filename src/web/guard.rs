@@ -2,7 +2,8 @@
 //! in the user's browser, so every request must use a loopback name and carry the token or cookie.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::{Query, Request, State};
@@ -33,11 +34,16 @@ const DEFAULT_HEADERS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
+/// How long a browser has to start, and to present its single-use code.
+const CODE_LIFETIME: Duration = Duration::from_mins(2);
+
 pub struct AccessGuard {
     pub token: String,
     /// Browsers send a cookie to every port of an address. So its value is not the token, and its
     /// name includes the port.
     cookie: Cookie<'static>,
+    /// A code that gives the cookie once, and when it was made.
+    single_use: Mutex<Option<(String, Instant)>>,
 }
 
 #[derive(serde::Deserialize)]
@@ -49,17 +55,21 @@ impl AccessGuard {
     pub fn new(port: u16) -> Self {
         let cookie = Cookie::build((format!("codex-fleet-{port}"), random_secret()));
         let cookie = cookie.path("/").http_only(true).same_site(SameSite::Strict).build();
-        Self { token: random_secret(), cookie }
+        Self { token: random_secret(), cookie, single_use: Mutex::default() }
     }
 
-    pub fn protect(self, router: Router) -> Router {
+    pub fn new_single_use_code(&self) -> String {
+        self.single_use.lock().unwrap().insert((random_secret(), Instant::now())).0.clone()
+    }
+
+    pub fn protect(self: Arc<Self>, router: Router) -> Router {
         // A page on another loopback port may call with the token, and never with the cookie.
         let cors = CorsLayer::new()
             .allow_origin(AllowOrigin::mirror_request())
             .allow_methods([Method::GET, Method::POST])
             .allow_headers([header::AUTHORIZATION, header::CONTENT_TYPE]);
         let router = router
-            .layer(from_fn_with_state(Arc::new(self), authenticate))
+            .layer(from_fn_with_state(self, authenticate))
             .layer(cors)
             .layer(from_fn(require_loopback));
         DEFAULT_HEADERS.into_iter().fold(router, |router, (name, value)| {
@@ -71,8 +81,15 @@ impl AccessGuard {
 
     fn is_login(&self, request: &Request) -> bool {
         (request.method(), request.uri().path()) == (&Method::GET, "/")
-            && Query::<LoginQuery>::try_from_uri(request.uri())
-                .is_ok_and(|login| equals_in_constant_time(&login.token, &self.token))
+            && Query::<LoginQuery>::try_from_uri(request.uri()).is_ok_and(|login| {
+                equals_in_constant_time(&login.token, &self.token) || self.spend_code(&login.token)
+            })
+    }
+
+    fn spend_code(&self, given: &str) -> bool {
+        let mut code = self.single_use.lock().unwrap();
+        let spent = code.take_if(|(code, _)| equals_in_constant_time(given, code));
+        spent.is_some_and(|(_, made)| made.elapsed() < CODE_LIFETIME)
     }
 
     fn has_bearer(&self, headers: &HeaderMap) -> bool {
@@ -116,7 +133,7 @@ async fn authenticate(guard: State<Arc<AccessGuard>>, request: Request, next: Ne
     }
     if !guard.has_cookie(headers) {
         let error = ApiError::new(StatusCode::UNAUTHORIZED, "the token is missing or wrong").hint(
-            "open the URL that `codex-fleet proxy serve` printed, or send its token as a bearer",
+            "open the URL that the server printed when it started, or send its token as a bearer",
         );
         return ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response();
     }

@@ -1,4 +1,4 @@
-//! The routes that list hosts, run their preflight, and read their token usage and deferred queues.
+//! The routes that list hosts, run their preflight, and read their limits, tokens, queues and schedules.
 
 use std::sync::Arc;
 
@@ -11,15 +11,15 @@ use tokio::sync::mpsc;
 
 use super::api::{ApiResult, JsonBody, results};
 use super::state::{HostOverview, SharedState, WebState};
-use crate::fleet::deferred::FleetQueues;
 use crate::fleet::usage::parse_since;
 use crate::fleet::{Fleet, FleetEvent};
+use crate::inventory::Host;
 use crate::protocol::{Fault, FaultCode};
 
-/// Names or patterns. Without `hosts`, all of the server's hosts are checked.
+/// Names or patterns. Without `hosts`, all of the server's hosts are asked.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct PreflightBody {
+struct HostsBody {
     hosts: Option<Vec<String>>,
 }
 
@@ -32,9 +32,20 @@ pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
         .route("/hosts", get(list))
         .route("/preflight", post(check))
+        .route("/limits", post(limits))
+        .route("/schedules", get(schedules))
         .route("/usage", get(usage))
         .route("/deferred", get(deferred))
         .route("/hosts/{host}/deferred/{id}", get(deferred_run))
+}
+
+impl HostsBody {
+    fn select(&self, state: &WebState) -> Result<Vec<Host>, Fault> {
+        match &self.hosts {
+            Some(patterns) => state.select_hosts(patterns),
+            None => state.service.scope.hosts(),
+        }
+    }
 }
 
 async fn list(state: SharedState) -> ApiResult {
@@ -43,11 +54,8 @@ async fn list(state: SharedState) -> ApiResult {
 }
 
 /// Also saves each host's result as it arrives, for the event streams.
-async fn check(state: SharedState, JsonBody(body): JsonBody<PreflightBody>) -> ApiResult {
-    let hosts = match body.hosts {
-        Some(patterns) => state.select_hosts(&patterns)?,
-        None => state.service.scope.hosts()?,
-    };
+async fn check(state: SharedState, JsonBody(body): JsonBody<HostsBody>) -> ApiResult {
+    let hosts = body.select(&state)?;
     state.mark_preflights_running(&hosts);
     let (events, mut stream) = mpsc::channel(64);
     let fleet = Fleet { events: Some(events), ..state.service.jobs.fleet.clone() };
@@ -65,21 +73,32 @@ async fn check(state: SharedState, JsonBody(body): JsonBody<PreflightBody>) -> A
     Ok(results(&report))
 }
 
+async fn limits(state: SharedState, JsonBody(body): JsonBody<HostsBody>) -> ApiResult {
+    Ok(results(&state.service.jobs.fleet.allowances(&body.select(&state)?).await))
+}
+
+async fn schedules(state: SharedState) -> ApiResult {
+    Ok(results(&state.service.queues().list_schedules(&state.service.scope.hosts()?).await))
+}
+
 async fn usage(state: SharedState, Query(query): Query<UsageQuery>) -> ApiResult {
     let now = jiff::ZonedDateTime::now();
     let since = query.since.map(|text| parse_since(&text, &now)).transpose()?;
     let hosts = state.service.scope.hosts()?;
-    Ok(results(&state.service.jobs.fleet.usage(&hosts, since, now.time_zone()).await))
+    let mut reply = results(&state.service.jobs.fleet.usage(&hosts, since, now.time_zone()).await);
+    state.service.monitor.refresh_job_list().await?;
+    reply["uncounted"] = json!(state.service.uncounted_jobs(since).await?);
+    Ok(reply)
 }
 
 /// This route and the next only read the queue, so they move no collect cursor.
 async fn deferred(state: SharedState) -> ApiResult {
-    let queues = FleetQueues::new(state.service.jobs.fleet.clone());
+    let queues = state.service.queues();
     Ok(results(&queues.list(&state.service.scope.hosts()?, None).await))
 }
 
 async fn deferred_run(state: SharedState, Path((host, id)): Path<(String, String)>) -> ApiResult {
-    let queues = FleetQueues::new(state.service.jobs.fleet.clone());
+    let queues = state.service.queues();
     let report = queues.read(&[state.host(Some(&host))?], &id, true).await;
     let outcome = &report.entries[0].outcome;
     let Some(run) = outcome.result.as_ref().and_then(|result| result.reply.as_ref()) else {

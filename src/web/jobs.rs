@@ -1,9 +1,9 @@
-//! The routes that list, start, read, reply to and cancel jobs, and answer their approvals.
+//! The routes that list, start, read, reply to, steer, retry and cancel jobs, and answer their approvals.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -11,14 +11,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, results};
+use super::inbox::inbox;
 use super::state::{SharedState, WebState};
-use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
+use crate::fleet::job::{JobSpec, RetryMode};
 use crate::fleet::service::{JobState, entry_with_approval};
-use crate::journal::TurnScope;
+use crate::journal::{JobCursor, TurnScope};
 use crate::protocol::{ApprovalAnswer, RecordId, RequestId};
 
-/// The most bytes of patches in one reply. The tasks get equal shares.
-const DIFFS_LIMIT: usize = 64 << 20;
+/// With either field, the reply is one page of the whole journal.
+#[derive(Deserialize)]
+struct ListQuery {
+    search: Option<String>,
+    before: Option<JobCursor>,
+}
 
 /// No field can widen a sandbox or run a command, and unknown fields are refused.
 #[derive(Deserialize)]
@@ -40,7 +45,22 @@ struct ReplyBody {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct CancelBody {
+struct TasksBody {
+    positions: Option<HashSet<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RetryBody {
+    #[serde(default)]
+    rerun: bool,
+    positions: Option<HashSet<u32>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SteerBody {
+    prompt: Arc<str>,
     positions: Option<HashSet<u32>>,
 }
 
@@ -61,15 +81,29 @@ struct ShownApproval {
 
 pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
+        .route("/inbox", get(list_needs))
         .route("/jobs", get(list).post(start))
         .route("/jobs/{job}", get(show))
-        .route("/jobs/{job}/diff", get(diff))
+        .route("/jobs/{job}/steer", post(steer))
+        .route("/jobs/{job}/retry", post(retry))
+        .route("/jobs/{job}/seen", post(mark_seen))
         .route("/jobs/{job}/reply", post(reply))
         .route("/jobs/{job}/answer", post(answer))
         .route("/jobs/{job}/cancel", post(cancel))
 }
 
-async fn list(state: SharedState) -> ApiResult {
+async fn list_needs(state: SharedState) -> ApiResult {
+    state.service.monitor.refresh_job_list().await?;
+    Ok(Json(json!({"inbox": inbox(&state.service.monitor.job_list().jobs)})))
+}
+
+async fn list(
+    state: SharedState,
+    Query(ListQuery { search, before }): Query<ListQuery>,
+) -> ApiResult {
+    if search.is_some() || before.is_some() {
+        return Ok(Json(json!(state.service.search(&search.unwrap_or_default(), before).await?)));
+    }
     state.service.monitor.refresh_job_list().await?;
     Ok(Json(json!({"jobs": state.service.monitor.job_list().jobs})))
 }
@@ -88,16 +122,16 @@ async fn show(state: SharedState, Path(job): Path<String>) -> ApiResult {
     Ok(Json(json!({"job": selection.job.id, "results": turns.collect::<Vec<_>>()})))
 }
 
-async fn diff(state: SharedState, Path(job): Path<String>) -> ApiResult {
-    let selection = state.service.monitor.open(&job).await?;
-    let patches = PatchDetail::ForDisplay(DISPLAY_LIMIT.min(DIFFS_LIMIT / selection.turns.len()));
-    Ok(results(&state.service.jobs.diff(&selection, patches).await?))
-}
-
 async fn reply(state: SharedState, job: Path<String>, body: JsonBody<ReplyBody>) -> ApiResult {
     let JsonBody(ReplyBody { prompt, request_id, positions }) = body;
-    let selection = open_tasks(&state, &job, positions).await?;
+    let selection = state.open_tasks(&job, positions).await?;
     Ok(job_response(&state.service.reply(selection, prompt, request_id).await?))
+}
+
+async fn steer(state: SharedState, job: Path<String>, body: JsonBody<SteerBody>) -> ApiResult {
+    let JsonBody(SteerBody { prompt, positions }) = body;
+    let selection = state.open_tasks(&job, positions).await?;
+    Ok(results(&Box::pin(state.service.jobs.steer(selection, prompt)).await?))
 }
 
 /// Gives the answer only to the approvals that the body names and that still wait.
@@ -117,24 +151,23 @@ async fn answer(state: SharedState, job: Path<String>, body: JsonBody<AnswerBody
     Ok(results(&state.service.jobs.answer(selection, answer).await?))
 }
 
-async fn cancel(state: SharedState, job: Path<String>, body: JsonBody<CancelBody>) -> ApiResult {
-    let selection = open_tasks(&state, &job, body.0.positions).await?;
+async fn cancel(state: SharedState, job: Path<String>, body: JsonBody<TasksBody>) -> ApiResult {
+    let selection = state.open_tasks(&job, body.0.positions).await?;
     Ok(results(&state.service.jobs.cancel(selection).await))
 }
 
-async fn open_tasks(
-    state: &WebState,
-    job: &str,
-    positions: Option<HashSet<u32>>,
-) -> Result<JobSelection, ApiError> {
-    let mut selection = state.service.monitor.open(job).await?;
-    if let Some(positions) = positions {
-        selection.turns.retain(|turn| positions.contains(&turn.position));
-    }
-    if selection.turns.is_empty() {
-        return Err(ApiError::new(StatusCode::NOT_FOUND, "the job has no task at these positions"));
-    }
-    Ok(selection)
+async fn retry(state: SharedState, job: Path<String>, body: JsonBody<RetryBody>) -> ApiResult {
+    let JsonBody(RetryBody { rerun, positions }) = body;
+    let mode = if rerun { RetryMode::Rerun } else { RetryMode::Unsent };
+    let selection = state.open_tasks(&job, positions).await?;
+    Ok(job_response(&Box::pin(state.service.retry(selection, mode)).await?))
+}
+
+/// Takes results out of the inbox, as opening their job does.
+async fn mark_seen(state: SharedState, job: Path<String>, body: JsonBody<TasksBody>) -> ApiResult {
+    let selection = state.open_tasks(&job, body.0.positions).await?;
+    state.service.monitor.mark_shown(&selection, TurnScope::All).await;
+    Ok(Json(json!({"job": selection.job.id})))
 }
 
 fn job_response(job: &JobState) -> Json<Value> {

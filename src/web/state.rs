@@ -1,6 +1,6 @@
 //! The state that all routes share: the fleet's service, the latest preflights, and transcripts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use axum::extract::State;
@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::transcript::TranscriptStore;
-use crate::fleet::job::JobManager;
+use crate::fleet::job::{JobManager, JobSelection};
 use crate::fleet::service::{EventSink, FleetService};
 use crate::fleet::{ReportEntry, ReportSubject};
 use crate::inventory::{Host, HostName, HostSelection};
@@ -29,6 +29,7 @@ pub struct HostOverview {
     name: HostName,
     groups: Vec<String>,
     cwd: Option<String>,
+    slots: usize,
 }
 
 /// While a new preflight runs, the status is `running` and the result is the previous one.
@@ -77,6 +78,22 @@ impl WebState {
         }
     }
 
+    /// The job's tasks at these positions, or all that are on the server's hosts.
+    pub async fn open_tasks(
+        &self,
+        job: &str,
+        positions: Option<HashSet<u32>>,
+    ) -> Result<JobSelection, Fault> {
+        let mut selection = self.service.monitor.open(job).await?;
+        if let Some(positions) = positions {
+            selection.turns.retain(|turn| positions.contains(&turn.position));
+        }
+        if selection.turns.is_empty() {
+            return Err(Fault::new(FaultCode::NotFound, "the job has no task at these positions"));
+        }
+        Ok(selection)
+    }
+
     pub fn mark_preflights_running(&self, hosts: &[Host]) {
         for Host { name, .. } in hosts {
             let previous = self.preflights.lock().unwrap().get(name).cloned();
@@ -96,6 +113,11 @@ impl WebState {
 
 impl HostOverview {
     pub fn of(host: &Host) -> Self {
-        Self { name: host.name.clone(), groups: host.groups.clone(), cwd: host.launch.cwd.clone() }
+        Self {
+            name: host.name.clone(),
+            groups: host.groups.clone(),
+            cwd: host.launch.cwd.clone(),
+            slots: host.slots,
+        }
     }
 }

@@ -15,14 +15,14 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::api::TurnEntry;
+use super::inbox::{busy_hosts, inbox};
+use super::job_view::{StreamedJob, StreamedTurn};
 use super::state::{HostOverview, LatestPreflight, SharedState, WebState};
-use super::transcript::{KEPT_BYTES, TranscriptUpdate};
+use super::transcript::TranscriptUpdate;
 use crate::fleet::service::{JobOverview, TurnKey, pause_between_polls};
 use crate::inventory::{Host, HostName};
 use crate::journal::{JournalRevision, JournalTurn, TurnScope};
 use crate::protocol::{Fault, Status};
-use crate::text::truncate;
 
 /// The least time between two updates.
 const UPDATE_PERIOD: Duration = Duration::from_millis(80);
@@ -43,30 +43,25 @@ pub struct EventsQuery {
 #[derive(Default, Serialize)]
 struct StreamUpdate {
     hosts: Option<Vec<HostOverview>>,
-    jobs: Option<Arc<Vec<JobOverview>>>,
+    jobs: Option<Value>,
     preflight: Option<Vec<Arc<LatestPreflight>>>,
-    job: Option<Value>,
+    inbox: Option<Value>,
+    busy: Option<Value>,
+    job: Option<StreamedJob>,
     turns: Option<Vec<StreamedTurn>>,
     /// `Some(None)` clears an earlier error.
     error: Option<Option<Fault>>,
     progress: Option<Vec<TranscriptUpdate>>,
 }
 
-#[derive(Serialize)]
-struct StreamedTurn {
-    #[serde(flatten)]
-    turn: TurnEntry,
-    number: usize,
-    /// `None` if it is the job's prompt.
-    prompt: Option<String>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    clipped: bool,
-}
-
 #[derive(Default)]
 struct SentState {
     hosts: Option<Arc<Vec<Host>>>,
     jobs: Option<Arc<Vec<JobOverview>>>,
+    listed: Value,
+    inbox: Value,
+    busy: Value,
+    job: Option<StreamedJob>,
     preflights: HashMap<HostName, Arc<LatestPreflight>>,
     revision: Option<Option<JournalRevision>>,
     error: Option<Fault>,
@@ -109,15 +104,22 @@ async fn send_updates(state: Arc<WebState>, mut job: Option<String>, client: mps
 }
 
 impl SentState {
-    fn fleet_update(&mut self, state: &WebState, with_preflights: bool) -> StreamUpdate {
+    fn fleet_update(&mut self, state: &WebState, with_host_states: bool) -> StreamUpdate {
         let mut update = StreamUpdate::default();
         let hosts = state.service.scope.last_seen();
         if is_replaced(self.hosts.replace(hosts.clone()), &hosts) {
             update.hosts = Some(hosts.iter().map(HostOverview::of).collect());
         }
         let jobs = state.service.monitor.job_list().jobs;
-        update.jobs = is_replaced(self.jobs.replace(jobs.clone()), &jobs).then_some(jobs);
-        if with_preflights {
+        if is_replaced(self.jobs.replace(jobs.clone()), &jobs) {
+            update.jobs = if_changed(&mut self.listed, json!(jobs));
+            update.inbox = if_changed(&mut self.inbox, inbox(&jobs));
+            // Only the views without a job show the hosts.
+            if with_host_states {
+                update.busy = if_changed(&mut self.busy, busy_hosts(&jobs));
+            }
+        }
+        if with_host_states {
             let preflights = state.preflights.lock().unwrap();
             let changed = hosts.iter().filter_map(|host| {
                 let latest = preflights.get(&host.name)?;
@@ -163,13 +165,14 @@ impl SentState {
         history.retain(|turn| {
             selection.turns.binary_search_by_key(&turn.position, |ours| ours.position).is_ok()
         });
-        let job_prompt = history.first().map_or("", |turn| &turn.plan.spec.prompt);
-        if self.turns.is_empty() {
-            let prompt = truncate(job_prompt, KEPT_BYTES);
-            update.job = Some(
-                json!({"id": job.id, "title": job.title, "createdAt": job.created_at, "prompt": prompt}),
-            );
-        }
+        let shown_job = match self.job.take().filter(|_| update.hosts.is_none()) {
+            Some(known) => known,
+            None => {
+                let refusal = state.service.refusal(&selection).await;
+                update.job.insert(StreamedJob::new(&selection, &history, refusal)).clone()
+            }
+        };
+        let shown_job = &*self.job.insert(shown_job);
 
         let mut changed = Vec::new();
         for turns in history.chunk_by(|left, right| left.position == right.position) {
@@ -186,7 +189,7 @@ impl SentState {
                 {
                     self.offsets.insert(TurnKey::of(&job.id, turn), (id.to_string(), None));
                 }
-                changed.push(StreamedTurn::new(turn, number, job_prompt));
+                changed.push(StreamedTurn::new(turn, number, shown_job));
                 self.turns.insert((turn.position, number), turn.clone());
             }
         }
@@ -204,27 +207,14 @@ impl SentState {
     }
 }
 
-impl StreamedTurn {
-    /// Leaves out the structured output, and cuts a long prompt or answer.
-    fn new(turn: &JournalTurn, number: usize, job_prompt: &str) -> Self {
-        let prompt = &*turn.plan.spec.prompt;
-        let prompt =
-            (number > 0 || prompt != job_prompt).then(|| truncate(prompt, 2000).to_owned());
-        let mut streamed = Self { turn: TurnEntry::of(turn), number, prompt, clipped: false };
-        if let Some(result) = &mut streamed.turn.entry.outcome.result {
-            result.output = None;
-            if let Some(answer) = &mut result.final_message {
-                streamed.clipped = answer.len() > KEPT_BYTES;
-                answer.truncate(answer.floor_char_boundary(KEPT_BYTES));
-            }
-        }
-        streamed
-    }
-}
-
 /// The parts of a turn that a page shows and that can change.
 fn visible_state(turn: &JournalTurn) -> impl PartialEq {
-    (&turn.outcome, turn.duration_ms, &turn.plan.host, &turn.plan.spec.id, turn.is_supervised())
+    let plan = &turn.plan;
+    (&turn.outcome, turn.duration_ms, &plan.host, &plan.spec.id, &plan.notes, turn.is_supervised())
+}
+
+fn if_changed(sent: &mut Value, current: Value) -> Option<Value> {
+    (std::mem::replace(sent, current) != *sent).then(|| sent.clone())
 }
 
 fn is_replaced<T>(sent: Option<Arc<T>>, current: &Arc<T>) -> bool {

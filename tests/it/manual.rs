@@ -97,7 +97,7 @@ fn run_page(fleet: &TestFleet, page: &str) -> Vec<(String, FinishedCommand)> {
         let script =
             if block.language == "sh" { block.text.replace("\\\n", "") } else { String::new() };
         for line in script.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
-            let is_server = line.contains("proxy serve");
+            let is_server = line.contains("proxy serve") || line.contains(" dashboard");
             let mut command = fleet.controller.command("sh");
             command
                 .current_dir(fleet.controller.workspace())

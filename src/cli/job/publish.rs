@@ -7,7 +7,7 @@ use crate::cli::output::{EntryText, ResultPresentation, subject_names};
 use crate::cli::{CommandContext, CommandResult};
 use crate::fleet::job::{
     CheckCounts, JobManager, MergedTask, PublishedTask, PullRequestAction, PullRequestKind,
-    PushPlan, PushTarget,
+    PushTarget,
 };
 use crate::fleet::{FleetReport, ReportEntry, ReportSubject};
 use crate::protocol::{FaultCode, RepositoryUrl, Status};
@@ -65,7 +65,7 @@ impl JobPushArgs {
         if context.global.dry_run {
             jobs.keep_known_winners(&mut selection).await?;
             let plans = jobs.plan_pushes(&selection, &target).await?;
-            let actions = plans.iter().map(|plan| describe_plan(plan, pull_requests.is_some()));
+            let actions = plans.iter().map(|plan| plan.describe(pull_requests.is_some()));
             let subjects = selection.turns.iter().map(ReportSubject::of);
             return context.dry_run(subjects.zip(actions).collect()).await;
         }
@@ -111,19 +111,6 @@ impl JobMergeArgs {
         let action = format!("merge its changes into {} here", self.branch);
         let merge = async |jobs: JobManager, selection| jobs.merge(selection, &self.branch).await;
         self.choice.act(context, &action, show.advice(name_conflicts), merge).await
-    }
-}
-
-fn describe_plan(plan: &PushPlan, opens_pull_request: bool) -> String {
-    match plan {
-        PushPlan::Push { spec, .. } => {
-            let more =
-                if opens_pull_request { ", and open or update its pull request" } else { "" };
-            format!("push {} to {}{more}", spec.branch, spec.remote)
-        }
-        PushPlan::SameAs(leader) => format!("push nothing: {leader} has the same changes"),
-        PushPlan::NotCommitted => "push nothing: the task has no commit".to_owned(),
-        PushPlan::Refused(fault) => format!("be {fault}"),
     }
 }
 

@@ -7,7 +7,8 @@ use super::{JobManager, JobSelection};
 use crate::journal::{JournalTurn, TaskEvent, TaskPlacement, TurnOwner};
 use crate::protocol::{Fault, Outcome, RecordId, Status};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum RetryMode {
     /// Only the tasks whose prompt was never sent.
     Unsent,

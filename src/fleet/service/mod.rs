@@ -3,7 +3,9 @@
 //! It receives their starts and replies, confines each to the server's [`HostScope`], and returns
 //! the job's state. The [`JobMonitor`] keeps the turns running between calls.
 
+mod history;
 mod monitor;
+mod review;
 mod scope;
 
 use std::collections::{HashMap, HashSet};
@@ -11,6 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use self::monitor::FollowerWork;
+pub use self::monitor::activity::{JobNeeds, LiveTurnCounts};
 pub use self::monitor::{
     EventSink, JobMonitor, JobOverview, JobState, TurnKey, entry_with_approval, pause_between_polls,
 };

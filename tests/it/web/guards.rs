@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::json;
-use testbed::{FinishedCommand, HostSet, codex_fleet};
+use testbed::{FinishedCommand, HostSet, codex_fleet, eventually};
 
 use super::ProxyProcess;
 
@@ -55,6 +55,23 @@ fn every_route_needs_the_token() {
         }
     }
     assert_eq!(server.get("/api/hosts").is(200).json()["hosts"][0]["name"], "local");
+}
+
+#[test]
+fn dashboard_serves_the_inventory_and_gives_the_browser_a_code_that_works_once() {
+    let laptop = HostSet::new(1);
+    laptop[0].write(".config/codex-fleet/fleet.toml", "[hosts.box]\nconnect = ['false']");
+    laptop[0].script("bin/browser", r#"echo "$1" >~/url.new; mv ~/url.new ~/url"#);
+    laptop[0].set_env("BROWSER", "browser");
+    let server = ProxyProcess::run(program(&laptop).args(["dashboard", "--port", "0"]));
+    eventually("the browser has started", || laptop[0].home.join("url").exists());
+    let url = laptop[0].read("url");
+    let (origin, code) = url.trim().split_once("/?token=").unwrap();
+    assert!(origin == server.origin && code != server.token);
+    server.request("GET", "/api/hosts", &[("authorization", &format!("Bearer {code}"))]).is(401);
+    server.request("GET", &format!("/?token={code}"), &[]).is(303);
+    server.request("GET", &format!("/?token={code}"), &[]).is(401);
+    assert_eq!(server.get("/api/hosts").json()["hosts"][0]["name"], "box");
 }
 
 #[test]
@@ -159,6 +176,7 @@ fn static_files_stay_in_their_folder() {
     let secret = laptop[0].write("site-secret/index.html", "secret");
     let site = laptop[0].write("site/index.html", "home").parent().unwrap().to_owned();
     laptop[0].write("site/my app/é.js", "script");
+    laptop[0].write("site/a/my docs/index.html", "docs");
     symlink(&secret, site.join("file")).unwrap();
     symlink(secret.parent().unwrap(), site.join("folder")).unwrap();
     symlink("index.html", site.join("inside")).unwrap();
@@ -170,6 +188,10 @@ fn static_files_stay_in_their_folder() {
     assert_eq!(script.header("content-type"), Some("text/javascript"));
     server.get("/fleet/").is(200).says("main.js");
     server.get("/fleet/main.js").is(200);
+    for (path, target) in [("/fleet", "/fleet/"), ("/a/my%20docs?page=2", "./my%20docs/?page=2")] {
+        assert_eq!(server.get(path).is(307).header("location"), Some(target));
+    }
+    assert_eq!(server.get("/a/my%20docs/").body, "docs");
     server.get("/api/nothing").is(404).says("no such route");
     server.request("GET", "/index.html", &[]).is(401);
     for path in [
@@ -178,6 +200,7 @@ fn static_files_stay_in_their_folder() {
         "/my%20app/..%2f..%2fsite-secret/",
         &format!("/{}", secret.display()),
         "/file",
+        "/folder",
         "/folder/",
         "/folder/index.html",
         "/my%20app/",

@@ -1,4 +1,4 @@
-//! `proxy serve`: its guards, its routes, and the dashboard in a real browser.
+//! `dashboard` and `proxy serve`: the guards, the routes, and the dashboard in a real browser.
 
 mod dashboard;
 mod guards;
@@ -24,7 +24,11 @@ impl ProxyProcess {
         if !args.contains(&"--port") {
             program.args(["--port", "0"]);
         }
-        let mut process = RunningCommand::start(&mut program);
+        Self::run(&mut program)
+    }
+
+    fn run(server: &mut Command) -> Self {
+        let mut process = RunningCommand::start(server);
         let url = process.line();
         let (origin, token) = url.split_once("/?token=").unwrap();
         Self { process, origin: origin.into(), token: token.into() }

@@ -33,7 +33,8 @@ pub(super) struct GitHubClient {
 /// `HOST/OWNER/NAME`.
 pub(super) struct GitHubRepository(String);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum PullRequestKind {
     Ready,
     Draft,

@@ -30,6 +30,22 @@ pub enum PushPlan {
     Refused(Fault),
 }
 
+impl PushPlan {
+    /// The words that follow "would" in a preview.
+    pub fn describe(&self, opens_pull_request: bool) -> String {
+        match self {
+            Self::Push { spec, .. } => {
+                let more =
+                    if opens_pull_request { ", and open or update its pull request" } else { "" };
+                format!("push {} to {}{more}", spec.branch, spec.remote)
+            }
+            Self::SameAs(leader) => format!("push nothing: {leader} has the same changes"),
+            Self::NotCommitted => "push nothing: the task has no commit".to_owned(),
+            Self::Refused(fault) => format!("be {fault}"),
+        }
+    }
+}
+
 /// A committed task with a remote.
 struct PushCandidate<'a> {
     turn: &'a JournalTurn,

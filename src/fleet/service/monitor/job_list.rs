@@ -10,6 +10,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::JobMonitor;
+use super::activity::JobActivity;
 use crate::fleet::job::JobSelection;
 use crate::inventory::{Host, fold_names};
 use crate::journal::{Job, JournalRevision};
@@ -36,19 +37,22 @@ pub struct JobList {
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct JobOverview {
-    id: JobId,
-    title: String,
-    created_at: Timestamp,
+    pub id: JobId,
+    pub title: String,
+    pub created_at: Timestamp,
     hosts: String,
     statuses: StatusCounts,
+    /// Only the monitor's list has it filled in.
+    #[serde(skip)]
+    pub activity: Arc<JobActivity>,
 }
 
 #[derive(Default)]
 pub(super) struct JobListCache {
     /// The server's hosts at the time that `by_job` was filled.
     hosts: Arc<Vec<Host>>,
-    /// The statuses of all of a job's tasks, and the overview that was made at that time.
-    by_job: HashMap<JobId, (StatusCounts, Option<JobOverview>)>,
+    /// The statuses of all of a job's tasks, its count of unshown turns, and the overview of that time.
+    by_job: HashMap<JobId, (StatusCounts, u32, Option<JobOverview>)>,
 }
 
 impl JobMonitor {
@@ -87,11 +91,16 @@ impl JobMonitor {
         for summary in self.jobs.journal.jobs(JOB_LIMIT).await? {
             let is_live = summary.statuses.keys().any(|status| status.is_live());
             let overview = match cache.by_job.get(&summary.job.id) {
-                Some((counts, cached)) if *counts == summary.statuses && !is_live => cached.clone(),
+                Some((counts, unshown, cached))
+                    if (counts, *unshown) == (&summary.statuses, summary.unshown_count)
+                        && !is_live =>
+                {
+                    cached.clone()
+                }
                 _ => self.read_and_follow(&summary.job.id).await?,
             };
             overviews.extend(overview.clone());
-            by_job.insert(summary.job.id, (summary.statuses, overview));
+            by_job.insert(summary.job.id, (summary.statuses, summary.unshown_count, overview));
         }
         cache.by_job = by_job;
         let mut list = self.job_list.lock().unwrap();
@@ -108,7 +117,9 @@ impl JobMonitor {
             Err(fault) if fault.code == FaultCode::NotFound => return Ok(None),
             selection => selection?,
         };
-        let overview = JobOverview::of(&selection);
+        let unshown = self.jobs.journal.unshown_tasks(job).await?;
+        let activity = Arc::new(JobActivity::of(&selection.turns, &unshown));
+        let overview = JobOverview { activity, ..JobOverview::of(&selection) };
         // Following a turn takes a session, so follow a queued turn only if it is next for a slot.
         let mut free_slots: HashMap<_, _> =
             selection.hosts.iter().map(|host| (host.name.clone(), host.slots)).collect();
@@ -128,12 +139,12 @@ impl JobMonitor {
 }
 
 impl JobOverview {
-    fn of(JobSelection { job, hosts, turns, .. }: &JobSelection) -> Self {
+    pub fn of(JobSelection { job, hosts, turns, .. }: &JobSelection) -> Self {
         let mut statuses = StatusCounts::new();
         turns.iter().for_each(|turn| *statuses.entry(turn.outcome.status).or_default() += 1);
         let hosts = fold_names(hosts.iter().map(|host| host.name.as_str()));
         let Job { id, title, created_at, .. } = job.clone();
-        Self { id, title, created_at, hosts, statuses }
+        Self { id, title, created_at, hosts, statuses, activity: Arc::default() }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The job monitor of MCP and the dashboard. It follows turns in the background until they end, so
 //! that the journal stays current between calls, and reports each job's state from the journal.
 
+pub(super) mod activity;
 mod follower;
 mod job_list;
 
