@@ -11,8 +11,9 @@ use super::input::{self, ParamsArgs, TurnOptionArgs};
 use super::output::{self, EntryText, OutputFormat, ResultPresentation};
 use super::{CommandContext, CommandExit, CommandResult, usage_error};
 use crate::fleet::{CALL_TIMEOUT, Fleet, WorkContext};
+use crate::protocol::rpc::CallParams;
 use crate::protocol::scripts::{AutomationParams, AutomationVia, FunctionCall};
-use crate::protocol::{Outcome, ToyboxMethod};
+use crate::protocol::{JsonText, Outcome, ToyboxMethod};
 
 /// Call a method of Codex's app-server on each host
 #[derive(Args)]
@@ -215,7 +216,7 @@ impl AutomationCommand {
             return call_scripts(context, ToyboxMethod::AutomationList, None).await;
         };
         let action = format!("run the automation {name}");
-        let event = event.as_deref().map(input::read_json).transpose()?;
+        let event = event.as_deref().map(input::read_json::<JsonText>).transpose()?;
         let params = AutomationParams {
             options: options.into(),
             target: name,
@@ -243,18 +244,18 @@ async fn call(
     context: &CommandContext,
     target: CallTarget,
     method: &str,
-    params: Value,
+    params: JsonText,
 ) -> CommandResult {
     let action = format!("call {method}");
-    let call = Arc::new((method.to_owned(), params));
+    let call = Arc::new((method.to_owned(), CallParams::from(&params)));
     let send = |work_context: WorkContext| {
         let call = call.clone();
         async move {
             let (method, params) = &*call;
             let session = work_context.connection.shared_session().await?;
             Ok(Outcome::ok(match target {
-                CallTarget::Codex => session.call_app(method, params.clone()).await?,
-                CallTarget::Toybox => session.call(method, params).await?,
+                CallTarget::Codex => session.call_app_with(method, params.clone()).await?,
+                CallTarget::Toybox => session.call_with(method, params.clone()).await?,
             }))
         }
     };

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::{Args, ValueHint};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
 use super::{CommandContext, CommandResult, output, stdin, usage_error};
 use crate::fleet::job::{check_prompt, literal_template};
-use crate::protocol::{ApprovalPolicy, Fault, PROMPT_BYTES, SandboxMode, TurnOptions};
+use crate::protocol::{ApprovalPolicy, Fault, JsonText, PROMPT_BYTES, SandboxMode, TurnOptions};
 use crate::text;
 
 const JSON_LIMIT: u64 = 16 << 20;
@@ -140,11 +140,11 @@ impl From<TurnOptionArgs> for TurnOptions {
 
 impl ParamsArgs {
     /// The params, or an empty object if none are given or piped in.
-    pub fn read(&self, context: &CommandContext) -> CommandResult<Value> {
-        Ok(self.read_if_given(context)?.unwrap_or_else(|| serde_json::json!({})))
+    pub fn read(&self, context: &CommandContext) -> CommandResult<JsonText> {
+        Ok(self.read_if_given(context)?.unwrap_or_else(|| JsonText::of(serde_json::json!({}))))
     }
 
-    pub fn read_if_given(&self, context: &CommandContext) -> CommandResult<Option<Value>> {
+    pub fn read_if_given(&self, context: &CommandContext) -> CommandResult<Option<JsonText>> {
         let params = match (self.text.as_deref().or(self.params_json.as_deref()), &self.params_file)
         {
             (Some("-"), _) => read_json(Path::new("-")),
@@ -194,11 +194,11 @@ fn unreadable(name: &str, error: &std::io::Error) -> Fault {
     usage_error(format!("cannot read {name}: {error}"))
 }
 
-pub fn read_json(path: &Path) -> CommandResult<Value> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> CommandResult<T> {
     parse_json(&display_name(path), &read_text(path, JSON_LIMIT)?)
 }
 
-pub fn parse_json(name: &str, text: &str) -> CommandResult<Value> {
+pub fn parse_json<T: DeserializeOwned>(name: &str, text: &str) -> CommandResult<T> {
     serde_json::from_str(text).map_err(|error| usage_error(format!("{name}: not JSON: {error}")))
 }
 

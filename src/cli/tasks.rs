@@ -3,7 +3,6 @@
 
 use clap::{Args, Subcommand};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::deferred::queues_and_journal;
 use super::input::TurnOptionArgs;
@@ -190,7 +189,7 @@ async fn change(
 ) -> CommandResult {
     let change =
         async |fleet: Fleet, hosts: &[_]| Ok(fleet.change_workspaces(hosts, method, call).await);
-    context.run_on_hosts(action, ResultPresentation::<Value>::replies(), change).await
+    context.run_on_hosts(action, ResultPresentation::replies(), change).await
 }
 
 fn describe_runs(reply: &TasksReply) -> EntryText {

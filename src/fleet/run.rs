@@ -191,7 +191,8 @@ impl Fleet {
                         let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
                         let context = context(index, host, connection, refusal);
                         let ended = move |entry| WorkerReport::Ended { index, host, entry };
-                        let ending = timed_entry(subject, work(context)).map(ended);
+                        // A future that is passed by value is stored again in each that wraps it.
+                        let ending = timed_entry(subject, Box::pin(work(context))).map(ended);
                         workers.spawn(ending.instrument(span(&hosts[host])));
                     }
                 }

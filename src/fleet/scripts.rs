@@ -15,12 +15,13 @@ use crate::inventory::Host;
 use crate::ops::deferred::{RunDraft, ScheduleDraft, outcome};
 use crate::ops::fetch::ToyboxSummary;
 use crate::protocol::deferred::{Recurrence, RunLimits};
+use crate::protocol::rpc::CallParams;
 use crate::protocol::scripts::{AutomationParams, FunctionCall};
 use crate::protocol::tasks::{
     TICK_TARGET, TaskParams, TasksReply, WorkspaceCall, WorkspaceDiagnosis,
 };
 use crate::protocol::{
-    Fault, FaultCode, Outcome, ToyboxChoice, ToyboxKind, ToyboxMethod, TurnOptions, hint,
+    Fault, FaultCode, JsonText, Outcome, ToyboxChoice, ToyboxKind, ToyboxMethod, TurnOptions, hint,
 };
 use crate::session::LaunchFolder;
 use crate::transport::HostRoute;
@@ -36,7 +37,14 @@ pub struct DoctorResult {
 }
 
 impl HostResult for DoctorResult {}
+impl HostResult for JsonText {}
 impl HostResult for TasksReply {}
+
+/// The member of a script's reply that fails its host.
+#[derive(Default, Deserialize)]
+struct UnreadableScripts {
+    unreadable: Vec<Fault>,
+}
 
 impl Fleet {
     /// Calls a method of `functions.*`, or `automation.list`.
@@ -45,8 +53,13 @@ impl Fleet {
         hosts: &[Host],
         method: ToyboxMethod,
         call: Option<FunctionCall>,
-    ) -> FleetReport<Value> {
-        let params = call.map_or_else(|| serde_json::json!({}), |call| serde_json::json!(call));
+    ) -> FleetReport<JsonText> {
+        let params = match call {
+            Some(FunctionCall { name, params }) => {
+                CallParams::of(FunctionCall { name, params: None }).with("params", params.as_ref())
+            }
+            None => CallParams::of(serde_json::json!({})),
+        };
         self.each_host(hosts, CALL_TIMEOUT, |context| call_script(context, method, params.clone()))
             .await
     }
@@ -56,13 +69,15 @@ impl Fleet {
         &self,
         hosts: &[Host],
         params: AutomationParams,
-    ) -> FleetReport<Value> {
+    ) -> FleetReport<JsonText> {
         let limit = self.limits.timeout_or(TURN_TIMEOUT).unwrap_or(Duration::MAX);
         let run = |context: WorkContext| {
             let mut params = params.clone();
             params.timeout_ms = Some(limit.min(NODE_TIMER_LIMIT).as_millis() as u64);
             params.slots = Some(context.host.slots);
             params.options = params.options.or(&context.host.turn);
+            let event = params.event.take();
+            let params = CallParams::of(params).with("event", event.as_ref());
             call_script(context, ToyboxMethod::AutomationRun, params)
         };
         self.each_host(hosts, TURN_TIMEOUT, run).await
@@ -91,8 +106,8 @@ impl Fleet {
         hosts: &[Host],
         method: ToyboxMethod,
         call: WorkspaceCall<impl Serialize>,
-    ) -> FleetReport<Value> {
-        let params = serde_json::json!(call);
+    ) -> FleetReport<JsonText> {
+        let params = CallParams::of(call);
         let hosts: Vec<_> = hosts.iter().map(for_files_only).collect();
         self.each_host(&hosts, CALL_TIMEOUT, |context| call_script(context, method, params.clone()))
             .await
@@ -159,11 +174,11 @@ pub fn tick_schedule(options: TurnOptions) -> Result<ScheduleDraft, Fault> {
 async fn call_script(
     context: WorkContext,
     method: ToyboxMethod,
-    params: impl Serialize,
-) -> Result<Outcome<Value>, Fault> {
+    params: CallParams,
+) -> Result<Outcome<JsonText>, Fault> {
     let session = context.connection.open_session(&LaunchFolder::Workspace).await?;
-    let reply: Value = session.call(method, params).await?;
-    Ok(outcome(Vec::deserialize(&reply["unreadable"]).unwrap_or_default(), reply))
+    let reply: JsonText = session.call_with(method, params).await?;
+    Ok(outcome(reply.parse::<UnreadableScripts>().unwrap_or_default().unreadable, reply))
 }
 
 /// On this machine, we are our own toybox even if codex-toys is installed, which has no such methods.

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use super::{Fleet, FleetReport, HostResult, WorkContext};
 use crate::inventory::Host;
 use crate::ops::transfer::{LocalFiles, Upload, UploadTarget, blocking};
+use crate::protocol::rpc::CallParams;
 use crate::protocol::{Fault, INCOMING_FOLDER, Outcome, STATE_PATH, ToyboxMethod};
 use crate::session::TransferMeter;
 
@@ -20,10 +21,12 @@ impl Fleet {
         method: ToyboxMethod,
         params: impl Serialize,
     ) -> FleetReport<T> {
-        let params = serde_json::json!(params);
+        let params = CallParams::of(params);
         let call = |WorkContext { connection, .. }: WorkContext| {
             let params = params.clone();
-            async move { connection.shared_session().await?.call(method, params).await.map(Outcome::ok) }
+            async move {
+                connection.shared_session().await?.call_with(method, params).await.map(Outcome::ok)
+            }
         };
         self.each_host(hosts, default_timeout, call).await
     }

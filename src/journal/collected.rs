@@ -8,9 +8,9 @@ use std::time::Duration;
 use rusqlite::{Row, params};
 use tokio::time::sleep;
 
-use super::{Journal, SyncLevel, from_json, to_json};
+use super::{Journal, SyncLevel, from_json};
 use crate::protocol::Fault;
-use crate::protocol::deferred::DeferredRun;
+use crate::protocol::deferred::{DeferredRun, PackedRun};
 
 /// One cursor of one queue, as one host reaches it.
 #[derive(Clone, Debug)]
@@ -101,7 +101,7 @@ impl Journal {
         &self,
         queue_cursor: &QueueCursor,
         batch: CollectBatch,
-    ) -> Result<Vec<(i64, DeferredRun)>, Fault> {
+    ) -> Result<Vec<(i64, PackedRun)>, Fault> {
         let QueueCursor { queue, cursor, host } = queue_cursor;
         self.write(|db| {
             let mut insert = db.prepare(
@@ -109,8 +109,10 @@ impl Journal {
             )?;
             let mut new = Vec::with_capacity(batch.runs.len());
             for run in batch.runs {
-                if insert.execute([queue, cursor, host, &run.intent.key(), &to_json(&run)])? > 0 {
-                    new.push((db.last_insert_rowid(), run));
+                let packed = PackedRun::of(&run);
+                let key = run.intent.key();
+                if insert.execute(params![queue, cursor, host, key, packed.text.as_str()])? > 0 {
+                    new.push((db.last_insert_rowid(), packed));
                 }
             }
             for key in &batch.passed {
@@ -142,11 +144,11 @@ impl Journal {
         host: &str,
         cursor: &str,
         before: Option<i64>,
-    ) -> Result<Vec<(i64, DeferredRun)>, Fault> {
+    ) -> Result<Vec<(i64, PackedRun)>, Fault> {
         let select = "SELECT seq, run FROM collected
                       WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq";
         let params = (host, cursor, before.unwrap_or(i64::MAX));
-        let numbered_run = |row: &Row| Ok((row.get(0)?, from_json(row, "run")?));
+        let numbered_run = |row: &Row| Ok((row.get(0)?, PackedRun::of(&from_json(row, "run")?)));
         self.read(|db| db.prepare(select)?.query_map(params, numbered_run)?.collect()).await
     }
 

@@ -53,7 +53,7 @@ impl McpServer {
             total += runs.len();
             let fitting = runs.iter().map_while(|run| {
                 let mut clipped = false;
-                let mut summary = clip(&summarize_run(run), RUN_BYTES / 2, &mut clipped);
+                let mut summary = clip(&summarize_run(&run.unpack()), RUN_BYTES / 2, &mut clipped);
                 let size = summary.to_string().len();
                 // Always include the first result, or a large one would block all others.
                 bytes_left =

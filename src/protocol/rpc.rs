@@ -1,9 +1,10 @@
 //! JSON-RPC, one message a line, as toyboxes and the Codex app-server speak it.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Fault, FaultCode};
+use super::{Fault, FaultCode, JsonText};
 
 /// The longest line that either side reads.
 pub const LINE_LIMIT: usize = 64 << 20;
@@ -56,16 +57,54 @@ impl From<RpcError> for Fault {
     }
 }
 
-/// Encodes a call, or a notification if there is no id. Null params are left out, as Codex requires.
+/// A call's params as text in several parts, so that the calls to many hosts share their large members.
+#[derive(Clone)]
+pub struct CallParams(Vec<Bytes>);
+
+impl CallParams {
+    /// A line up to this long is sent in one write.
+    const JOINED_BYTES: usize = 64 << 10;
+
+    pub fn of(value: impl Serialize) -> Self {
+        Self::from(&JsonText::of(value))
+    }
+
+    /// Adds a member, unless `value` is `None`. These params must be an object that has other members.
+    #[must_use]
+    pub fn with(mut self, key: &'static str, value: Option<impl Into<Self>>) -> Self {
+        let Some(value) = value else { return self };
+        let last = self.0.last_mut().expect("params have a part");
+        last.truncate(last.len() - "}".len());
+        self.0.push(format!(",\"{key}\":").into());
+        self.0.extend(value.into().0);
+        self.0.push(Bytes::from_static(b"}"));
+        self
+    }
+
+    /// The parts of the line for a call, or for a notification if there is no id. Null params are left
+    /// out, as Codex requires.
+    pub fn into_request(self, id: Option<u64>, method: &str) -> Vec<Bytes> {
+        let mut message = json!({"jsonrpc": "2.0", "method": method});
+        if let Some(id) = id {
+            message["id"] = id.into();
+        }
+        let params = (self.0[0] != "null").then_some(self);
+        let Self(mut parts) = Self::of(message).with("params", params);
+        parts.push(Bytes::from_static(b"\n"));
+        let is_short = parts.iter().map(Bytes::len).sum::<usize>() <= Self::JOINED_BYTES;
+        if is_short { vec![parts.concat().into()] } else { parts }
+    }
+}
+
+impl From<&JsonText> for CallParams {
+    fn from(text: &JsonText) -> Self {
+        Self(vec![text.to_bytes()])
+    }
+}
+
+/// As [`CallParams::into_request`], in one piece.
 pub fn request(id: Option<u64>, method: &str, params: Value) -> Vec<u8> {
-    let mut message = json!({"jsonrpc": "2.0", "method": method});
-    if let Some(id) = id {
-        message["id"] = id.into();
-    }
-    if !params.is_null() {
-        message["params"] = params;
-    }
-    line(&message)
+    CallParams::of(params).into_request(id, method).concat()
 }
 
 pub fn reply(id: Value, answer: Result<impl Serialize, RpcError>) -> Vec<u8> {

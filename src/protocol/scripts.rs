@@ -1,9 +1,8 @@
 //! The params of the `functions.*` and `automation.*` methods, as codex-toys 0.139 names them.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::TurnOptions;
+use super::{JsonText, TurnOptions};
 
 /// `functions.describe` and `functions.call`.
 #[serde_with::skip_serializing_none]
@@ -12,7 +11,7 @@ pub struct FunctionCall {
     pub name: String,
     /// The handler gets `undefined` if this is absent.
     #[serde(default, deserialize_with = "even_if_null")]
-    pub params: Option<Value>,
+    pub params: Option<JsonText>,
 }
 
 /// `automation.list` and `automation.run`.
@@ -23,7 +22,7 @@ pub struct AutomationParams {
     /// The automation's name. The target of a deferred run calls it `automation`.
     #[serde(alias = "automation")]
     pub target: String,
-    pub event: Option<Value>,
+    pub event: Option<JsonText>,
     /// A file on the host that holds the event.
     pub event_path: Option<String>,
     pub prompt: Option<String>,
@@ -51,6 +50,8 @@ pub enum AutomationVia {
 }
 
 /// Reads a member that is `null` as `Some`, so that only an absent member is `None`.
-pub fn even_if_null<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::Error> {
-    Value::deserialize(from).map(Some)
+pub fn even_if_null<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
+    from: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
 }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use futures::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -14,7 +14,7 @@ use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 use tokio_util::sync::CancellationToken;
 
 use super::process::{EXIT_GRACE, ExitObserver, NOISE_LIMIT, masked_tail, read_more};
-use crate::protocol::rpc::{self, LINE_LIMIT, RawJson, RpcMessage};
+use crate::protocol::rpc::{CallParams, LINE_LIMIT, RawJson, RpcMessage};
 use crate::protocol::{Fault, FaultCode};
 use crate::transport::{HostProcess, ProcessExit};
 
@@ -24,9 +24,13 @@ const STDERR_LIMIT: usize = 64 << 10;
 /// The most bytes kept until there is a listener. Codex sends warnings right after the handshake.
 const EARLY_MESSAGE_LIMIT: usize = 64 << 10;
 
+/// The read buffer's first size. It grows to hold the longest line.
+const READ_BYTES: usize = 2 << 10;
+
 /// Dropping the peer closes the process's stdin, which tells a toybox or Codex to exit.
 pub(super) struct RpcPeer {
-    outgoing: mpsc::UnboundedSender<Vec<u8>>,
+    /// Each line is in one or more parts.
+    outgoing: mpsc::UnboundedSender<Vec<Bytes>>,
     state: Arc<Mutex<PeerState>>,
     /// Canceled when the process has ended, or to tell it to end.
     pub closing: CancellationToken,
@@ -36,7 +40,8 @@ pub(super) struct RpcPeer {
 struct PeerState {
     last_id: u64,
     waiting: HashMap<u64, oneshot::Sender<Result<Option<RawJson>, Fault>>>,
-    listener: Option<mpsc::Sender<RpcMessage>>,
+    /// Messages are boxed because a channel allocates room for 32 at a time.
+    listener: Option<mpsc::Sender<Box<RpcMessage>>>,
     early_messages: Vec<RpcMessage>,
     early_bytes: usize,
     end_fault: Option<Fault>,
@@ -49,7 +54,7 @@ impl PeerState {
         &mut self,
         message: RpcMessage,
         size: usize,
-    ) -> Option<(mpsc::Sender<RpcMessage>, RpcMessage)> {
+    ) -> Option<(mpsc::Sender<Box<RpcMessage>>, RpcMessage)> {
         if let Some(listener) = &self.listener {
             return Some((listener.clone(), message));
         }
@@ -81,6 +86,14 @@ impl RpcPeer {
         method: &str,
         params: Value,
     ) -> impl Future<Output = Result<T, Fault>> + use<T> {
+        self.call_with(method, CallParams::of(params))
+    }
+
+    pub fn call_with<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: CallParams,
+    ) -> impl Future<Output = Result<T, Fault>> + use<T> {
         let (reply, replied) = oneshot::channel();
         let mut state = self.state.lock().unwrap();
         if let Some(fault) = &state.end_fault {
@@ -91,7 +104,7 @@ impl RpcPeer {
             state.waiting.insert(id, reply);
             drop(state);
             tracing::debug!(id, method, "call");
-            self.send(rpc::request(Some(id), method, params));
+            self.send_parts(params.into_request(Some(id), method));
         }
         let method = method.to_owned();
         let closed = |_| Err(Fault::new(FaultCode::LinkLost, "the session was closed"));
@@ -99,16 +112,20 @@ impl RpcPeer {
     }
 
     pub fn send(&self, line: Vec<u8>) {
+        self.send_parts(vec![line.into()]);
+    }
+
+    fn send_parts(&self, line: Vec<Bytes>) {
         // The queue is closed only if the process has ended, and waiting calls get that fault.
         let _ = self.outgoing.send(line);
     }
 
     /// Yields notifications and requests, even early ones. A full channel blocks replies.
-    pub fn listen(&self) -> mpsc::Receiver<RpcMessage> {
+    pub fn listen(&self) -> mpsc::Receiver<Box<RpcMessage>> {
         let mut state = self.state.lock().unwrap();
         let (listener, messages) = mpsc::channel(state.early_messages.len().max(8));
         for message in state.early_messages.drain(..) {
-            listener.try_send(message).expect("the channel has room for all of them");
+            listener.try_send(Box::new(message)).expect("the channel has room for all of them");
         }
         state.listener = state.end_fault.is_none().then_some(listener);
         messages
@@ -133,7 +150,7 @@ async fn serve(
     process: HostProcess,
     name: String,
     mut exit_observer: ExitObserver,
-    mut queue: mpsc::UnboundedReceiver<Vec<u8>>,
+    mut queue: mpsc::UnboundedReceiver<Vec<Bytes>>,
     state: Arc<Mutex<PeerState>>,
     closing: CancellationToken,
 ) {
@@ -144,14 +161,16 @@ async fn serve(
     let write = async {
         let forward = async {
             while let Some(line) = queue.recv().await {
-                if stdin.write_all(&line).await.is_err() || stdin.flush().await.is_err() {
-                    break;
+                for part in line {
+                    stdin.write_all(&part).await?;
                 }
+                stdin.flush().await?;
             }
+            std::io::Result::Ok(())
         };
         tokio::select! {
             biased;
-            () = forward => {}
+            _ = forward => {}
             () = closing.cancelled() => {}
         }
         drop(stdin);
@@ -200,7 +219,7 @@ async fn read_messages(
     noise: &mut BytesMut,
 ) -> Result<(), Fault> {
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);
-    let mut lines = FramedRead::new(stdout, codec);
+    let mut lines = FramedRead::with_capacity(stdout, codec, READ_BYTES);
     while let Some(line) = lines.next().await {
         let line = match line {
             Ok(line) => line,
@@ -214,7 +233,7 @@ async fn read_messages(
             Ok(message) if message.method.is_some() => {
                 let delivery = state.lock().unwrap().route(message, line.len());
                 if let Some((listener, message)) = delivery {
-                    closing.run_until_cancelled(listener.send(message)).await;
+                    closing.run_until_cancelled(listener.send(Box::new(message))).await;
                 }
             }
             Ok(RpcMessage { id: Some(id), result, error, .. }) => {

@@ -16,7 +16,7 @@ use super::report::LaunchFacts;
 use crate::protocol::ToyboxMethod::{
     self, AppCall, AppNotify, AppRespond, AppRespondError, ToyboxInitialize,
 };
-use crate::protocol::rpc::{self, RpcMessage};
+use crate::protocol::rpc::{self, CallParams, RpcMessage};
 use crate::protocol::runner::ToyboxFeature;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, PROTOCOL, ToyboxKind, TurnSpec, hint};
 use crate::text::{quote_all, quote_path};
@@ -134,13 +134,23 @@ impl RpcSession {
         method: impl AsRef<str>,
         params: impl Serialize,
     ) -> Result<T, Fault> {
+        let params = CallParams::of(params);
+        self.call_with(method, params).await
+    }
+
+    /// As [`Self::call`], with params that other calls may share.
+    pub async fn call_with<T: DeserializeOwned>(
+        &self,
+        method: impl AsRef<str>,
+        params: CallParams,
+    ) -> Result<T, Fault> {
         let method = method.as_ref();
         // Every toybox serves these methods without advertising them.
         let is_implied = method == ToyboxInitialize.as_ref() || method.starts_with("app.");
         if self.kind() == ToyboxKind::None || !is_implied {
             self.require(method)?;
         }
-        self.0.peer.call(&self.wire_name(method), json!(params)).await
+        self.0.peer.call_with(&self.wire_name(method), params).await
     }
 
     /// Calls Codex. The call is sent at once, even if the future is never awaited.
@@ -149,10 +159,20 @@ impl RpcSession {
         method: &str,
         params: Value,
     ) -> impl Future<Output = Result<Value, Fault>> + use<> {
-        match self.kind() {
-            ToyboxKind::None => self.0.peer.call(method, params),
-            _ => self.0.peer.call(AppCall.as_ref(), json!({"method": method, "params": params})),
+        self.call_app_with(method, CallParams::of(params))
+    }
+
+    /// As [`Self::call_app`], with params that other calls may share.
+    pub fn call_app_with<T: DeserializeOwned>(
+        &self,
+        method: &str,
+        params: CallParams,
+    ) -> impl Future<Output = Result<T, Fault>> + use<T> {
+        if self.kind() == ToyboxKind::None {
+            return self.0.peer.call_with(method, params);
         }
+        let wrapped = CallParams::of(json!({"method": method})).with("params", Some(params));
+        self.0.peer.call_with(AppCall.as_ref(), wrapped)
     }
 
     pub fn notify_app(&self, method: &str, params: Value) {
@@ -232,7 +252,7 @@ impl RpcSession {
 
 /// Yields Codex's notifications and requests, without the wrapping that a toybox adds.
 pub struct CodexListener {
-    messages: mpsc::Receiver<RpcMessage>,
+    messages: mpsc::Receiver<Box<RpcMessage>>,
     session: RpcSession,
 }
 
@@ -241,7 +261,7 @@ impl CodexListener {
     pub async fn next(&mut self) -> Result<RpcMessage, Fault> {
         while let Some(mut message) = self.messages.recv().await {
             match (self.session.kind(), message.method.as_deref()) {
-                (ToyboxKind::None, _) => return Ok(message),
+                (ToyboxKind::None, _) => return Ok(*message),
                 (_, Some("app.notification" | "app.request")) => {
                     let inner = message.params.get_mut("message").map(Value::take);
                     if let Some(Ok(inner)) = inner.map(RpcMessage::deserialize) {

@@ -8,7 +8,7 @@ use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::outbox::ClientOutbox;
-use crate::protocol::{Fault, FaultCode, LaunchSettings, rpc};
+use crate::protocol::{Fault, FaultCode, JsonText, LaunchSettings, rpc};
 use crate::session::{CodexListener, HostConnection, LaunchFolder, RpcSession};
 
 /// How long a call may go on after the client has closed our stdin.
@@ -24,7 +24,7 @@ pub(super) struct AppPassThrough {
 pub(super) struct AppCallParams {
     method: String,
     #[serde(default)]
-    params: Value,
+    params: JsonText,
 }
 
 #[derive(Deserialize)]
@@ -46,8 +46,8 @@ impl AppPassThrough {
         &self,
         call: AppCallParams,
         closing: &CancellationToken,
-    ) -> Result<Value, Fault> {
-        let reply = self.session().await?.call_app(&call.method, call.params);
+    ) -> Result<JsonText, Fault> {
+        let reply = self.session().await?.call_app_with(&call.method, (&call.params).into());
         let abandoned = async {
             closing.cancelled().await;
             tokio::time::sleep(CLOSING_GRACE).await;
@@ -59,7 +59,7 @@ impl AppPassThrough {
     }
 
     pub async fn notify(&self, call: AppCallParams) -> Result<(), Fault> {
-        self.session().await.map(|session| session.notify_app(&call.method, call.params))
+        self.session().await.map(|session| session.notify_app(&call.method, json!(call.params)))
     }
 
     pub async fn respond(&self, response: AppResponseParams) -> Result<(), Fault> {

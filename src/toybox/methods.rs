@@ -12,7 +12,7 @@ use crate::protocol::{Fault, FaultCode, PROTOCOL, ToyboxMethod};
 use crate::session::builtin_method_name;
 
 impl ToyboxServer {
-    pub(super) async fn call(&self, name: &str, params: Value) -> Result<RawJson, Fault> {
+    pub(super) async fn call(&self, name: &str, params: RawJson) -> Result<RawJson, Fault> {
         use ToyboxMethod::*;
         let unknown =
             || Fault::new(FaultCode::Unsupported, format!("Unknown toybox method: {name}"));
@@ -87,7 +87,7 @@ impl ToyboxServer {
         method: impl AsRef<str>,
         params: impl Serialize,
     ) -> Result<T, Fault> {
-        let reply = Box::pin(self.call(method.as_ref(), json!(params))).await?;
+        let reply = Box::pin(self.call(method.as_ref(), raw(params))).await?;
         crate::session::parse_raw_reply(method.as_ref(), Some(reply))
     }
 
@@ -104,9 +104,9 @@ impl ToyboxServer {
     }
 }
 
-fn parse<T: DeserializeOwned>(params: Value) -> Result<T, Fault> {
+fn parse<T: DeserializeOwned>(params: RawJson) -> Result<T, Fault> {
     let invalid = |error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}"));
-    serde_json::from_value(if params.is_null() { json!({}) } else { params }).map_err(invalid)
+    serde_json::from_str(if params.get() == "null" { "{}" } else { params.get() }).map_err(invalid)
 }
 
 fn greeting() -> Value {

@@ -2,6 +2,7 @@
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
@@ -9,10 +10,19 @@ use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 use super::outbox::ClientOutbox;
 use super::{ToyboxConfig, ToyboxServer};
-use crate::protocol::rpc::{self, LINE_LIMIT, RpcMessage};
+use crate::protocol::rpc::{self, LINE_LIMIT, RawJson};
 use crate::protocol::{Fault, FaultCode};
 
 const PARSE_ERROR: i64 = -32700;
+
+/// A line from the client. Each method parses its own params.
+#[derive(Deserialize)]
+struct ClientMessage {
+    id: Option<Value>,
+    method: Option<String>,
+    #[serde(default)]
+    params: RawJson,
+}
 
 /// Serves until `input` ends and every call has been answered.
 pub async fn serve(
@@ -69,11 +79,11 @@ async fn answer_all(
 
 async fn answer(
     toybox: &ToyboxServer,
-    message: serde_json::Result<RpcMessage>,
+    message: serde_json::Result<ClientMessage>,
     outbox: &ClientOutbox,
 ) {
     let reply = match message {
-        Ok(RpcMessage { id, method: Some(method), params, .. }) => {
+        Ok(ClientMessage { id, method: Some(method), params }) => {
             let answer = Box::pin(toybox.call(&method, params)).await;
             id.map(|id| rpc::reply(id, answer.map_err(rpc::RpcError::from)))
         }

@@ -1,10 +1,13 @@
 //! Carries blobs from a task's scratch folder on its host to a scratch folder on this machine.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::io::{self, Seek};
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use futures::StreamExt;
 use futures::future::try_join_all;
+use tokio::io::AsyncWriteExt;
 
 use super::change::{self, ChangeSet, GitFilter, ObjectId};
 use super::diff::read_sized;
@@ -12,9 +15,17 @@ use super::git_shell::{GitShell, GitStep, with_context};
 use super::parse;
 use crate::protocol::{Fault, FaultCode, hint};
 
+/// A pack that is larger than this is fetched in pieces of this size.
+const PIECE_BYTES: usize = 4 << 20;
+const PIECES_IN_FLIGHT: usize = 3;
+
 #[derive(Default)]
 pub(super) struct BlobPack {
+    /// The pack, if it came in one piece.
     bytes: Bytes,
+    /// A temporary file that has the pack, if it did not.
+    spool: Option<std::fs::File>,
+    size: usize,
     /// The limit on the total size of the blobs, in bytes.
     limit: usize,
 }
@@ -39,13 +50,18 @@ impl BlobPack {
         blobs: impl IntoIterator<Item = &ObjectId>,
         limit: usize,
     ) -> Result<Self, Fault> {
-        let step = GitStep::new("print_pack").arg(limit.to_string()).input(blobs);
-        let (_, bytes) = read_sized(host.run(step.allow(limit)).await?, limit)?;
-        Ok(Self { bytes: bytes.ok_or_else(|| too_large(limit))?, limit })
+        let step = GitStep::new("print_pack").arg(PIECE_BYTES.to_string()).input(blobs);
+        let (size, bytes) = read_sized(host.run(step).await?, PIECE_BYTES)?;
+        let spool = match bytes {
+            _ if size > limit => return Err(too_large(limit)),
+            Some(_) => None,
+            None => Some(Box::pin(fetch_pieces(host, size)).await?),
+        };
+        Ok(Self { bytes: bytes.unwrap_or_default(), spool, size, limit })
     }
 
     pub fn size(&self) -> usize {
-        self.bytes.len()
+        self.size
     }
 
     /// Puts the blobs into the shell's scratch folder. It fails if one of `used` is missing, or if
@@ -55,7 +71,7 @@ impl BlobPack {
         local: &GitShell,
         used: impl IntoIterator<Item = &ObjectId>,
     ) -> Result<(), Fault> {
-        if self.bytes.is_empty() {
+        if self.size == 0 {
             return Ok(());
         }
         // Several tasks can import into one shell at once.
@@ -63,7 +79,7 @@ impl BlobPack {
         let receive = GitStep::new("receive_pack").arg(&name).input(used);
         local.load(include_str!("sh/pack.sh"));
         let path = PathBuf::from(parse::text(&local.run("print_scratch").await?)).join(name);
-        tokio::fs::write(&path, &self.bytes).await.map_err(|error| Fault::storage(&path, error))?;
+        self.write_to(&path).await.map_err(|error| Fault::storage(&path, error))?;
         let sizes = parse::text(&local.run(receive).await?);
         let sizes: Result<Vec<usize>, _> = sizes.lines().map(str::parse).collect();
         let sizes = sizes.map_err(|_| parse::bad_reply())?;
@@ -72,6 +88,42 @@ impl BlobPack {
         }
         Ok(())
     }
+
+    async fn write_to(&self, path: &Path) -> io::Result<()> {
+        let Some(spool) = &self.spool else { return tokio::fs::write(path, &self.bytes).await };
+        let mut spool = spool.try_clone()?;
+        let path = path.to_owned();
+        let copy = move || {
+            spool.rewind()?;
+            io::copy(&mut spool, &mut std::fs::File::create(path)?).map(drop)
+        };
+        tokio::task::spawn_blocking(copy).await?
+    }
+}
+
+/// Copies the pack that `print_pack` has left on the host to a temporary file.
+async fn fetch_pieces(host: &GitShell, size: usize) -> Result<std::fs::File, Fault> {
+    let unwritable = |error: io::Error| Fault::storage(&std::env::temp_dir(), error);
+    let mut spool = tokio::fs::File::from_std(tempfile::tempfile().map_err(unwritable)?);
+    host.load(include_str!("sh/pack.sh"));
+    let ask = |number: usize| {
+        host.run(
+            GitStep::new("print_pack_piece").args([PIECE_BYTES, number].map(|it| it.to_string())),
+        )
+    };
+    let numbers = futures::stream::iter(0..size.div_ceil(PIECE_BYTES));
+    let mut pieces = numbers.map(ask).buffered(PIECES_IN_FLIGHT);
+    let mut left = size;
+    while let Some(piece) = pieces.next().await {
+        let piece = piece?;
+        if piece.len() != left.min(PIECE_BYTES) {
+            return Err(parse::bad_reply());
+        }
+        left -= piece.len();
+        spool.write_all(&piece).await.map_err(unwritable)?;
+    }
+    spool.flush().await.map_err(unwritable)?;
+    Ok(spool.into_std().await)
 }
 
 impl StoredPack {

@@ -95,11 +95,12 @@ impl DeferredCreateArgs {
         now: &ZonedDateTime,
     ) -> CommandResult<(IntentDraft, Option<QueueMode>)> {
         let spec = self.spec.into_spec()?;
-        let given = match (self.params_json.as_deref(), &self.params_file) {
-            (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
-            (Some(text), _) => Some(input::parse_json("the params", text)?),
-            (None, path) => path.as_deref().map(input::read_json).transpose()?,
-        };
+        let given: Option<serde_json::Value> =
+            match (self.params_json.as_deref(), &self.params_file) {
+                (Some("-"), _) => Some(input::read_json(Path::new("-"))?),
+                (Some(text), _) => Some(input::parse_json("the params", text)?),
+                (None, path) => path.as_deref().map(input::read_json).transpose()?,
+            };
         let mut params = match given {
             Some(_) if self.prompt.is_given() => {
                 return Err(usage_error("give a prompt or the params, not both"));

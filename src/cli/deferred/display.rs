@@ -8,8 +8,8 @@ use crate::cli::output::{EntryText, ResultPresentation};
 use crate::fleet::deferred::{QueueReport, QueueResult};
 use crate::ops::deferred::CanceledIntent;
 use crate::protocol::deferred::{
-    CreatedIntent, DeferredRun, Intent, IntentBatch, IntentStatus, PruneReply, RunDueReply,
-    parse_time,
+    CreatedIntent, DeferredRun, Intent, IntentBatch, IntentStatus, PackedRun, PruneReply,
+    RunDueReply, parse_time,
 };
 use crate::protocol::{Outcome, Status};
 use crate::text::{one_line, pluralize};
@@ -84,8 +84,8 @@ pub fn pull() -> QueuePresentation<DeferredRun> {
 }
 
 /// A host that shares its queue can still have results that an earlier collect did not deliver.
-pub fn collected() -> QueuePresentation<IntentBatch<DeferredRun>> {
-    ResultPresentation::each_result(|result: &QueueResult<IntentBatch<DeferredRun>>| {
+pub fn collected() -> QueuePresentation<IntentBatch<PackedRun>> {
+    ResultPresentation::each_result(|result: &QueueResult<IntentBatch<PackedRun>>| {
         let Some(batch) = &result.reply else { return EntryText::default() };
         let without_runs = match &result.shared_with {
             Some(first) => shared_note(first),
@@ -94,7 +94,10 @@ pub fn collected() -> QueuePresentation<IntentBatch<DeferredRun>> {
             }
             None => EntryText::stderr(if batch.intents.is_empty() { "nothing new" } else { "" }),
         };
-        EntryText { stdout: describe_runs(&batch.intents), ..without_runs }
+        EntryText {
+            stdout: describe_runs(batch.intents.iter().map(PackedRun::unpack)),
+            ..without_runs
+        }
     })
 }
 
@@ -105,8 +108,8 @@ pub fn executed() -> QueuePresentation<RunDueReply> {
         let notes = (held.iter().map(|held| format!("{} was not run: {}", held.id, held.reason)))
             .chain(goes_on.map(|id| format!("{id} goes on; `deferred collect` brings its result")))
             .chain((is_idle && outcome.error.is_none()).then(|| "nothing is due".to_owned()));
-        let runs = Vec::from_iter(executions.iter().cloned().map(DeferredRun::from));
-        EntryText { stdout: describe_runs(&runs), stderr: notes.collect::<Vec<_>>().join("\n") }
+        let runs = executions.iter().cloned().map(DeferredRun::from);
+        EntryText { stdout: describe_runs(runs), stderr: notes.collect::<Vec<_>>().join("\n") }
     })
 }
 
@@ -141,12 +144,12 @@ fn shared_note(first: &crate::inventory::HostName) -> EntryText {
     EntryText::stderr(format!("shares its queue with {first}"))
 }
 
-fn describe_runs(runs: &[DeferredRun]) -> String {
+fn describe_runs(runs: impl Iterator<Item = DeferredRun>) -> String {
     let mut text = String::new();
     for run in runs {
         let Intent { id, status, .. } = &run.intent;
         text += &format!("{} {status}: {}\n", one_line(id, 200), one_line(&run.intent.title(), 60));
-        for part in [describe_result(run), run.remarks().join("\n"), describe_changes(run)] {
+        for part in [describe_result(&run), run.remarks().join("\n"), describe_changes(&run)] {
             part.lines().for_each(|line| text.extend(["  ", line, "\n"]));
         }
     }

@@ -53,7 +53,7 @@ impl JobDiffArgs {
             let (jobs, selection) = self.choice.open(context).await?;
             let diff = jobs.single_patch(selection).await?;
             describe_left_out(&diff.left_out).lines().map(printable).for_each(output::write_stderr);
-            let bytes = diff.bytes().unwrap_or_default();
+            let bytes = diff.into_bytes().unwrap_or_default();
             match std::io::stdout().is_terminal() {
                 true => output::write_stdout(printable(&String::from_utf8_lossy(&bytes))),
                 false => output::write_stdout(bytes),

@@ -105,11 +105,11 @@ pub fn write_stderr(line: impl std::fmt::Display) {
 }
 
 pub fn print_json(value: &impl Serialize) {
-    write_json(serde_json::to_string_pretty(value));
+    write_json(|output| serde_json::to_writer_pretty(output, value));
 }
 
 pub fn print_json_line(value: &impl Serialize) {
-    write_json(serde_json::to_string(value));
+    write_json(|output| serde_json::to_writer(output, value));
 }
 
 /// Prints a line of `--jsonl`: `type`, and then the fields.
@@ -144,13 +144,46 @@ pub fn print_hint(hint: &str) {
     write_stderr(format_args!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
 }
 
-/// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys. Adds a newline.
-fn write_json(json: serde_json::Result<String>) {
-    let mut json = json.expect("our types have only text keys");
-    let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::is_terminal_control(c);
-    if (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
-        let escape = |c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
-        json = json.chars().map(escape).collect();
+/// Prints what `serialize` writes as it comes, and then a newline.
+fn write_json(serialize: impl FnOnce(&mut JsonOutput) -> serde_json::Result<()>) {
+    // The lock keeps other threads from printing in the middle of the document.
+    let _stdout = io::stdout().lock();
+    let mut output = JsonOutput(Vec::new());
+    serialize(&mut output).expect("our types have only text keys");
+    output.0.push(b'\n');
+    output.print();
+}
+
+/// JSON that has yet to be printed. serde_json writes only whole characters.
+struct JsonOutput(Vec<u8>);
+
+impl JsonOutput {
+    const CHUNK_BYTES: usize = 64 << 10;
+
+    /// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys.
+    fn print(&mut self) {
+        let json = String::from_utf8_lossy(&self.0);
+        let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::is_terminal_control(c);
+        if (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
+            let escape = |c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+            write_stdout(json.chars().map(escape).collect::<String>());
+        } else {
+            write_stdout(&self.0);
+        }
+        self.0.clear();
     }
-    write_stdout(json + "\n");
+}
+
+impl Write for JsonOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.extend_from_slice(bytes);
+        if self.0.len() >= Self::CHUNK_BYTES {
+            self.print();
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }

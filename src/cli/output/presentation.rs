@@ -3,7 +3,7 @@
 use super::OutputFormat;
 use crate::cli::CommandExit;
 use crate::fleet::{FleetReport, HostResult, ReportEntry};
-use crate::protocol::{Status, TurnResult};
+use crate::protocol::{JsonText, Status, TurnResult};
 
 type TextFormatter<T, U> = Box<dyn Fn(&T) -> U + Send>;
 
@@ -122,9 +122,11 @@ impl<T> ResultPresentation<T> {
     }
 }
 
-impl ResultPresentation<serde_json::Value> {
+impl ResultPresentation<JsonText> {
     pub fn replies() -> Self {
-        Self::each_result(|reply| EntryText::stdout(format!("{reply:#}")))
+        Self::each_result(|reply| {
+            EntryText::stdout(serde_json::to_string_pretty(reply).expect("the text is JSON"))
+        })
     }
 }
 

@@ -15,7 +15,7 @@ use crate::fleet::{CALL_TIMEOUT, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::{Journal, TurnScope};
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
-use crate::protocol::deferred::{DeferredRun, IntentBatch, check_cursor, file_stem};
+use crate::protocol::deferred::{IntentBatch, PackedRun, check_cursor, file_stem};
 use crate::protocol::{Fault, FaultCode, JobId, Outcome};
 use crate::text::{format_duration, pluralize};
 
@@ -29,7 +29,7 @@ pub struct PendingDelivery {
     _cursor: File,
 }
 
-type CollectOutcome = Outcome<QueueResult<IntentBatch<DeferredRun>>>;
+type CollectOutcome = Outcome<QueueResult<IntentBatch<PackedRun>>>;
 
 struct HostDelivery {
     host: HostName,
@@ -60,7 +60,7 @@ impl FleetQueues {
         hosts: &[Host],
         cursor: &str,
         out: Option<&Path>,
-    ) -> Result<(QueueReport<IntentBatch<DeferredRun>>, PendingDelivery), Fault> {
+    ) -> Result<(QueueReport<IntentBatch<PackedRun>>, PendingDelivery), Fault> {
         check_cursor(cursor)?;
         if let Some(folder) = out {
             std::fs::create_dir_all(folder).map_err(|error| Fault::storage(folder, error))?;
@@ -151,14 +151,14 @@ impl ResultCollector {
         let first_row = new.first().map(|(row, _)| *row);
         let key = host_key(host, self.dedup.mode);
         let older = self.journal.undelivered(&key, &self.cursor, first_row).await?;
-        new.sort_by_cached_key(|(_, run)| run.intent.updated_at.clone());
+        new.sort_by(|(_, one), (_, other)| one.updated_at.cmp(&other.updated_at));
         let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
         if let Some(folder) = &self.out {
             tokio::task::block_in_place(|| save::save(folder, &host.name, &runs))?;
         }
         self.adopt_jobs(&context, &runs).await;
         let turns =
-            runs.iter().map(|run| run.job().zip(run.intent.attempt_ids.last().cloned())).collect();
+            runs.iter().map(|run| run.job.clone().zip(run.last_attempt_id.clone())).collect();
         if outcome.result.is_some() || !runs.is_empty() {
             let result =
                 outcome.result.get_or_insert(QueueResult { shared_with: None, reply: None });
@@ -170,8 +170,8 @@ impl ResultCollector {
     }
 
     /// Journals the jobs of `runs`. A failure costs no result, since `job list` finds the jobs too.
-    async fn adopt_jobs(&self, context: &WorkContext, runs: &[DeferredRun]) {
-        let jobs: HashSet<_> = runs.iter().filter_map(DeferredRun::job).collect();
+    async fn adopt_jobs(&self, context: &WorkContext, runs: &[PackedRun]) {
+        let jobs: HashSet<_> = runs.iter().filter_map(|run| run.job.as_ref()).collect();
         if !jobs.is_empty() && context.connection.is_connected() {
             let adopt = self.adopter.adopt(context, |origin| jobs.contains(&origin.job));
             if let Ok(Err(fault)) = clock::timeout(self.limit, adopt).await {
@@ -194,7 +194,7 @@ impl ResultCollector {
             open.queue.collect(&self.journal, open.queue_cursor(&self.cursor), so_far).await?;
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
-            let batch = IntentBatch::<DeferredRun> { rest, unreadable, ..IntentBatch::default() };
+            let batch = IntentBatch::<PackedRun> { rest, unreadable, ..IntentBatch::default() };
             Ok(outcome(batch.unreadable.clone(), batch))
         };
         let fetching =

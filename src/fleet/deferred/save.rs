@@ -6,19 +6,19 @@ use std::path::Path;
 
 use crate::inventory::HostName;
 use crate::protocol::Fault;
-use crate::protocol::deferred::{DeferredRun, file_stem};
+use crate::protocol::deferred::{DeferredRun, PackedRun, file_stem};
 use crate::text::{one_line, printable};
 
 /// Never replaces a file: if `ID.md` has different text, the result goes to `ID~2.md`, and so on.
-pub(super) fn save(out: &Path, host: &HostName, runs: &[DeferredRun]) -> Result<(), Fault> {
+pub(super) fn save(out: &Path, host: &HostName, runs: &[PackedRun]) -> Result<(), Fault> {
     if runs.is_empty() {
         return Ok(());
     }
     let folder = out.join(host.as_str());
     fs::create_dir_all(&folder).map_err(|error| Fault::storage(&folder, error))?;
-    for run in runs {
+    for run in runs.iter().map(PackedRun::unpack) {
         let name = file_stem(&run.intent.id);
-        let text = markdown(host, run);
+        let text = markdown(host, &run);
         let name = name.trim_start_matches('.');
         for number in 1.. {
             let suffix = if number == 1 { String::new() } else { format!("~{number}") };

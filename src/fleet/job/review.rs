@@ -78,10 +78,10 @@ impl DiffResult {
         }
     }
 
-    pub fn bytes(&self) -> Option<Vec<u8>> {
-        match &self.patch_base64 {
+    pub fn into_bytes(self) -> Option<Vec<u8>> {
+        match self.patch_base64 {
             Some(text) => data_encoding::BASE64.decode(text.as_bytes()).ok(),
-            None => self.patch.clone().map(String::into_bytes),
+            None => self.patch.map(String::into_bytes),
         }
     }
 
@@ -208,11 +208,13 @@ impl JobManager {
                 (Some(patch), PatchDetail::ForDisplay(_)) => {
                     result.patch = Some(mask_secrets(&String::from_utf8_lossy(&patch)));
                 }
-                (Some(patch), PatchDetail::Exact) => {
-                    result.patch = Some(String::from_utf8_lossy(&patch).into_owned());
-                    let is_binary = str::from_utf8(&patch).is_err();
-                    result.patch_base64 = is_binary.then(|| data_encoding::BASE64.encode(&patch));
-                }
+                (Some(patch), PatchDetail::Exact) => match String::from_utf8(patch.into()) {
+                    Ok(text) => result.patch = Some(text),
+                    Err(error) => {
+                        result.patch = Some(String::from_utf8_lossy(error.as_bytes()).into_owned());
+                        result.patch_base64 = Some(data_encoding::BASE64.encode(error.as_bytes()));
+                    }
+                },
             }
             Ok(Outcome::ok(result))
         })
@@ -281,8 +283,9 @@ impl JobManager {
         detail: PatchDetail,
     ) -> Result<Vec<DiffResult>, Fault> {
         let report = self.without_reporting().diff(selection, detail).await?;
-        let diffs = report.entries.iter().map(|entry| match entry.outcome.error.clone() {
-            None => Ok(entry.result().cloned().unwrap_or_default()),
+        let entries = report.entries.into_iter().map(Arc::unwrap_or_clone);
+        let diffs = entries.map(|entry| match entry.outcome.error {
+            None => Ok(entry.outcome.result.unwrap_or_default()),
             Some(fault) => Err(Fault { message: format!("{}: {fault}", entry.subject), ..fault }),
         });
         diffs.collect()

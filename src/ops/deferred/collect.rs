@@ -14,14 +14,14 @@ use super::list::{QueueListing, TOYS_SCAN_LIMIT};
 use super::{QueueClient, with_hint};
 use crate::journal::{CollectBatch, CollectHistory, Journal, QueueCursor};
 use crate::protocol::deferred::{
-    AcknowledgeParams, CollectParams, DeferredRun, Intent, IntentBatch,
+    AcknowledgeParams, CollectParams, DeferredRun, Intent, IntentBatch, PackedRun,
 };
 use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 
 #[derive(Default)]
 pub struct CollectProgress {
     /// The results that are new to the journal, each with its row there.
-    pub runs: Vec<(i64, DeferredRun)>,
+    pub runs: Vec<(i64, PackedRun)>,
     /// The other members of the toybox's reply.
     pub rest: Map<String, Value>,
     pub unreadable: Vec<Fault>,
@@ -58,7 +58,8 @@ struct PageSize {
 
 impl PageSize {
     const SMALLEST_BYTES: usize = 64 << 10;
-    const LARGEST_SCALE: usize = 256;
+    /// A page takes about ten times its size while it is parsed.
+    const LARGEST_SCALE: usize = 16;
     const QUICK_REPLY: Duration = Duration::from_secs(1);
 
     fn bytes(&self) -> Option<NonZeroUsize> {
@@ -131,14 +132,21 @@ impl QueueClient {
                 || (is_cursor_ahead && !remaining.is_empty());
             let next =
                 CollectBatch { position: collected.position.clone(), ..CollectBatch::default() };
-            let new_runs =
-                journal.close_collect(&queue_cursor, replace(&mut collected, next)).await?;
-            progress.runs.extend(new_runs);
-            progress.remaining = remaining.len();
-            if remaining.is_empty() {
+            let left = remaining.len();
+            let batch = replace(&mut collected, next);
+            let store = async {
+                progress.runs.extend(journal.close_collect(&queue_cursor, batch).await?);
+                progress.remaining = left;
+                Ok::<_, Fault>(())
+            };
+            if left == 0 {
+                store.await?;
                 break;
             }
-            page = self.next_page(&mut remaining, &mut size).await?;
+            // The host reads the next page while this one is stored.
+            let (next_page, stored) =
+                tokio::join!(biased; self.next_page(&mut remaining, &mut size), store);
+            page = stored.and(next_page)?;
         }
         let keeps_keys = history.has_lost_reply;
         progress.acknowledgement = last.map(|last| {

@@ -16,7 +16,7 @@ pub use self::calls::*;
 pub use self::recurrence::Recurrence;
 pub use self::schedule::*;
 pub use self::target::*;
-use super::{Fault, FaultCode, JobId, Outcome, TurnResult, digest};
+use super::{Fault, FaultCode, JobId, JsonText, Outcome, TurnResult, digest};
 
 pub const DEFAULT_CURSOR: &str = "default";
 
@@ -102,6 +102,34 @@ pub struct DeferredRun {
     pub outputs: Option<Vec<Value>>,
     /// Added by the controller, if the failure has a known cause or cure.
     pub hint: Option<super::Hint>,
+}
+
+/// A [`DeferredRun`] as text, with what a collect needs to know of it. A collect can hold many thousands.
+#[derive(Clone, Debug, Serialize)]
+#[serde(transparent)]
+pub struct PackedRun {
+    pub text: JsonText,
+    #[serde(skip)]
+    pub updated_at: String,
+    #[serde(skip)]
+    pub job: Option<JobId>,
+    #[serde(skip)]
+    pub last_attempt_id: Option<String>,
+}
+
+impl PackedRun {
+    pub fn of(run: &DeferredRun) -> Self {
+        Self {
+            text: JsonText::of(run),
+            updated_at: run.intent.updated_at.clone(),
+            job: run.job(),
+            last_attempt_id: run.intent.attempt_ids.last().cloned(),
+        }
+    }
+
+    pub fn unpack(&self) -> DeferredRun {
+        self.text.parse().expect("the text was made from a run")
+    }
 }
 
 impl IntentStatus {

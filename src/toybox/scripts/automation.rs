@@ -16,7 +16,7 @@ use super::manifest::{AutomationListing, find_automation, list_automations, reso
 use super::node::{NodeScript, ScriptKind, ScriptStep, within};
 use crate::protocol::deferred::{RunLimits, format_time};
 use crate::protocol::scripts::{AutomationParams, AutomationVia};
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::{Fault, FaultCode, JsonText};
 use crate::toybox::workspace_files::read_user_json;
 use crate::toybox::{ToyboxConfig, ToyboxServer, on_disk};
 
@@ -35,7 +35,7 @@ pub struct AutomationRun {
 struct ContextData {
     automation: ContextAutomation,
     runtime: ContextRuntime,
-    event: Option<Value>,
+    event: Option<JsonText>,
     prompt: Option<String>,
     cwd: PathBuf,
     workspace_root: PathBuf,

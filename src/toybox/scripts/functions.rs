@@ -4,11 +4,11 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
 
 use super::node::{NodeScript, ScriptKind, ScriptStep, within};
 use crate::protocol::scripts::FunctionCall;
-use crate::protocol::{Fault, FaultCode, compile_schema};
+use crate::protocol::{Fault, FaultCode, JsonText, compile_schema};
 use crate::text::closest_match;
 use crate::toybox::ToyboxServer;
 use crate::toybox::workspace_files::invalid_file;
@@ -71,7 +71,7 @@ struct LoadedFunctions {
 #[serde_with::skip_serializing_none]
 #[derive(Serialize)]
 struct HandlerArguments<'a> {
-    params: Option<&'a Value>,
+    params: Option<&'a JsonText>,
     context: HandlerContext<'a>,
 }
 
@@ -106,13 +106,14 @@ impl ToyboxServer {
         let FunctionCall { name, params } = &call;
         let (LoadedFunctions { mut script, call_id, .. }, function) =
             self.find_function(name).await?;
-        let no_params = Value::Object(Map::new());
-        check(function.input_schema.as_ref(), params.as_ref().unwrap_or(&no_params)).map_err(
-            |why| {
+        if let Some(schema) = &function.input_schema {
+            let params = params.as_ref().map_or_else(|| Ok(json!({})), JsonText::parse);
+            let params = params.map_err(|error| error.to_string());
+            params.and_then(|params| check(Some(schema), &params)).map_err(|why| {
                 let message = format!("the params do not fit the inputSchema of {name}: {why}");
                 Fault::new(FaultCode::BadRequest, message)
-            },
-        )?;
+            })?;
+        }
         let context = HandlerContext { cwd: self.config.workspace(), name };
         let run = async {
             script.reply(call_id, Ok(HandlerArguments { params: params.as_ref(), context })).await;

@@ -14,7 +14,7 @@ use super::queue::TaskTarget;
 use crate::protocol::deferred::{QueueMode, RunLimits, format_time};
 use crate::protocol::scripts::AutomationParams;
 use crate::protocol::tasks::{TaskRun, TaskRunStatus};
-use crate::protocol::{Fault, FaultCode, JobId, Outcome, TurnOptions};
+use crate::protocol::{Fault, FaultCode, JobId, JsonText, Outcome, TurnOptions};
 use crate::text::mask_secrets;
 use crate::toybox::ToyboxConfig;
 use crate::toybox::scripts::{
@@ -104,14 +104,14 @@ pub(super) fn complete_event(
     mut event: Map<String, Value>,
     defaults: &[(&str, &str)],
     (payload_key, payload_value): (&str, &str),
-) -> Value {
+) -> JsonText {
     for (key, value) in defaults {
         event.entry(*key).or_insert_with(|| json!(value));
     }
     if let Value::Object(payload) = event.entry("payload").or_insert_with(|| Map::new().into()) {
         payload.entry(payload_key).or_insert_with(|| payload_value.into());
     }
-    event.into()
+    JsonText::of(event)
 }
 
 async fn run_command(

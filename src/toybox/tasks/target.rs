@@ -57,7 +57,7 @@ async fn run_deferred_automation(
     let root = WorkspaceRoot::of_queue(config.clone(), intent.mode);
     let mut params: AutomationParams = parse_target(intent)?;
     let name = TaskFile::read(&root).map_or_else(|_| TaskFile::default_name(&root), |it| it.name);
-    let event = params.event.as_ref().and_then(Value::as_object).cloned().unwrap_or_default();
+    let event = params.event.as_ref().and_then(|event| event.parse().ok()).unwrap_or_default();
     let defaults = [
         ("id", &*format!("deferred:{name}:{}", intent.id)),
         ("type", &params.target),

@@ -10,14 +10,14 @@ store_unfiltered() { scratch_git hash-object -w --no-filters -- "$1"; }
 # Writes the entries on stdin below the folder $1, with the line ends and filters of this checkout.
 stage_files() {
   fill_index ''
-  scratch_git -c core.sparseCheckout=false checkout-index --all --prefix="$1/" 2>"$scratch/warnings" ||
+  streaming_git -c core.sparseCheckout=false checkout-index --all --prefix="$1/" 2>"$scratch/warnings" ||
     fail_to_write "$PWD" "$(head -n 5 "$scratch/warnings")"
 }
 
 # Writes the blob $1 to the file $2, and changes its mode by $3.
 stage_unfiltered() {
   mkdir -p "${2%/*}"
-  scratch_git cat-file blob "$1" >"$2" || fail_to_write "$PWD"
+  streaming_git cat-file blob "$1" >"$2" || fail_to_write "$PWD"
   chmod "$3" "$2"
 }
 

@@ -21,7 +21,7 @@ retry_while_locked() {
     complaint=$("$@" <"$input" 2>&1 >/dev/null) && return
     case $pause:$complaint in
       :*) break ;;
-      *.lock* | *'cannot lock'* | */worktrees/*) sleep "$pause" ;;
+      *.lock* | *'cannot lock'* | *'could not lock'* | *worktrees/*) sleep "$pause" ;;
       *) break ;;
     esac
   done
@@ -75,7 +75,7 @@ save_record() {
   oids=$(to_lines)
   if [ -n "$oids" ]; then
     mkdir -p "$task/kept/pack"
-    printf '%s\n' "$oids" | scratch_git -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
+    printf '%s\n' "$oids" | streaming_git -c pack.compression=1 pack-objects -q --window=0 "$task/kept/pack/pack" >/dev/null
   fi
   printf %s "$1" >"$task/record.$$" || { rm -f "$task/record.$$" && fail_to_write "$task"; }
   mv -f "$task/record.$$" "$task/record.json"
@@ -99,6 +99,11 @@ $folder"
 scratch_git() {
   GIT_OBJECT_DIRECTORY=$scratch/objects GIT_INDEX_FILE=$scratch/index git -c core.splitIndex=false \
     -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false "$@"
+}
+
+# Like scratch_git, for a command that reads each blob once. It holds no whole pack or large file in memory.
+streaming_git() {
+  scratch_git -c core.bigFileThreshold=16m -c core.packedGitWindowSize=8m -c core.packedGitLimit=32m "$@"
 }
 
 remove_at_exit() {
