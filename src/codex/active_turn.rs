@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -26,6 +28,8 @@ const EVENT_LIMIT: usize = 100_000;
 
 /// How long Codex gets to start a turn that it has announced, for a goal or a sub-agent.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
+
+type ThreadRequest = BoxFuture<'static, Result<OpenThread, Fault>>;
 
 /// Every method is safe to cancel.
 pub struct ActiveTurn {
@@ -73,9 +77,28 @@ impl ActiveTurn {
         spec: &TurnSpec,
         sets_effort: bool,
     ) -> Result<OpenThread, Fault> {
-        let session = self.session.clone();
-        let opening = opening::open(&session, &spec.thread, &spec.options, sets_effort);
-        let thread = self.listen_during(opening).await?;
+        self.await_thread(Self::request_thread(&self.session, spec, sets_effort)).await
+    }
+
+    /// The first half of [`Self::open_thread`]. It sends at once each call that needs no earlier reply.
+    pub fn request_thread(
+        session: &RpcSession,
+        spec: &TurnSpec,
+        sets_effort: bool,
+    ) -> ThreadRequest {
+        let session = session.clone();
+        let thread = spec.thread.clone();
+        let options = spec.options.clone();
+        let mut request =
+            async move { opening::open(&session, &thread, &options, sets_effort).await }.boxed();
+        match (&mut request).now_or_never() {
+            Some(opened) => std::future::ready(opened).boxed(),
+            None => request,
+        }
+    }
+
+    pub async fn await_thread(&mut self, request: ThreadRequest) -> Result<OpenThread, Fault> {
+        let thread = self.listen_during(request).await?;
         self.tracker.activity.thread_id.clone_from(&thread.id);
         self.tracker.rollout.clone_from(&thread.rollout);
         self.tracker.cwd.clone_from(&thread.cwd);

@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::calls::{
-    CodexConfig, ForkThread, NameThread, ReadConfig, ReadGoal, ReadRateLimits, ResumeThread,
-    SetGoalStatus, StartThread, ThreadReply, ThreadSettings, call,
+    CodexConfig, ForkThread, NameThread, RateLimitsReply, ReadConfig, ReadGoal, ReadRateLimits,
+    ResumeThread, SetGoalStatus, StartThread, ThreadReply, ThreadSettings, call,
 };
 use super::messages::GoalStatus;
 use super::sandbox::ThreadSandbox;
@@ -107,13 +108,25 @@ pub(super) async fn open(
         config: effort.map(|effort| ("model_reasoning_effort", effort)).into_iter().collect(),
     };
     let mut warnings = Vec::new();
-    let reply = match thread.id() {
-        None if let ThreadSpec::Fork { of } = thread => fork(session, of, settings).await?,
-        None => call(session, StartThread { settings, ephemeral: false }).await?,
-        Some(id) => {
-            resume(session, id, with_configured_defaults(session, settings), &mut warnings).await?
+    let reply = async {
+        match thread.id() {
+            None if let ThreadSpec::Fork { of } = thread => fork(session, of, settings).await,
+            None => call(session, StartThread { settings, ephemeral: false }).await,
+            Some(id) => {
+                resume(session, id, with_configured_defaults(session, settings), &mut warnings)
+                    .await
+            }
         }
     };
+    // The thread nearly always has the configured provider, so its limit is asked for meanwhile.
+    let config = config.map(|read| {
+        let config = read.ok().map(|read| read.config);
+        let has_limit = config.as_ref().is_some_and(|config| {
+            uses_login(config.model_provider.as_deref().unwrap_or("openai"), config)
+        });
+        Ok((config, has_limit.then(|| call(session, ReadRateLimits))))
+    });
+    let (reply, (config, limits)) = tokio::try_join!(reply, config)?;
     let sandbox = ThreadSandbox::of(&reply);
     let has_sandbox_started = match early_probe {
         Some(probe) => probe.await.is_ok(),
@@ -132,8 +145,10 @@ pub(super) async fn open(
         call(session, NameThread { thread_id: reply.thread.id.clone(), name: name.clone() })
             .await?;
     }
-    let limit_reset = match config.await {
-        Ok(read) if uses_login(&reply, &read.config) => certain_limit_reset(session).await,
+    let limit_reset = match (&reply.model_provider, config) {
+        (Some(provider), Some(config)) if uses_login(provider, &config) => {
+            read_limit_reset(limits.unwrap_or_else(|| call(session, ReadRateLimits))).await
+        }
         _ => None,
     };
     let has_reviewer = reply.approvals_reviewer.is_some_and(|reviewer| reviewer != "user");
@@ -149,15 +164,20 @@ pub(super) async fn open(
     })
 }
 
-fn uses_login(thread: &ThreadReply, config: &CodexConfig) -> bool {
-    let Some(provider) = &thread.model_provider else { return false };
+fn uses_login(provider: &str, config: &CodexConfig) -> bool {
     let custom = config.model_providers.as_ref().and_then(|providers| providers.get(provider));
     provider == "openai" || custom.is_some_and(|custom| custom.requires_openai_auth == Some(true))
 }
 
 /// When the plan's limit resets, if the account is certain to refuse every model until then.
 pub async fn certain_limit_reset(session: &RpcSession) -> Option<Timestamp> {
-    let limits = timeout(LIMIT_READ_TIMEOUT, call(session, ReadRateLimits)).await.ok()?.ok()?;
+    read_limit_reset(call(session, ReadRateLimits)).await
+}
+
+async fn read_limit_reset(
+    reply: impl Future<Output = Result<RateLimitsReply, Fault>>,
+) -> Option<Timestamp> {
+    let limits = timeout(LIMIT_READ_TIMEOUT, reply).await.ok()?.ok()?;
     let by_model = limits.rate_limits_by_limit_id.unwrap_or_default().into_values();
     let allowances = by_model.chain([limits.rate_limits]);
     // `None` sorts first, so any allowance with room left makes the result `None`.

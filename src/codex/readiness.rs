@@ -121,7 +121,7 @@ impl<'a> ReadinessChecks<'a> {
         if let Some(variable) = settings.and_then(|settings| settings.env_key.as_ref()) {
             let script =
                 ShellScript::raw_shell(format!("[ -n \"$(printenv {})\" ]", quote(variable)));
-            if self.connection.run(script).await?.code == 0 {
+            if self.connection.run(script.at_once()).await?.code == 0 {
                 return Ok(LoginState::NotNeeded(format!("{variable} is set, for {provider}")));
             }
             let message = format!("{variable} is not set, and the provider {provider} needs it");
@@ -151,7 +151,7 @@ impl<'a> ReadinessChecks<'a> {
         let codex = quote_path(launch.codex_command.as_deref().unwrap_or("codex"));
         let arguments = quote_all(app_server_args(&launch.codex_args));
         let command = format!("{codex} {arguments} doctor --network-only --json");
-        let output = self.connection.run(ShellScript::raw_shell(command)).await.ok()?;
+        let output = self.connection.run(ShellScript::raw_shell(command).at_once()).await.ok()?;
         let mut report: DoctorReport = serde_json::from_slice(&output.stdout).ok()?;
         let check = report.checks.remove("network.provider_reachability")?;
         let details = check.details.values().filter_map(Value::as_str);
@@ -217,7 +217,7 @@ impl<'a> ReadinessChecks<'a> {
         let configured = quote(self.config.sqlite_home.as_deref().unwrap_or_default());
         let body = minify_shell(include_str!("database.sh"));
         let script = format!("{}set -- {configured}\n{body}", sqlite_home_functions());
-        let output = self.connection.run(ShellScript::raw_shell(script)).await.ok()?;
+        let output = self.connection.run(ShellScript::raw_shell(script).at_once()).await.ok()?;
         let text = output.text();
         let (file_system, folder) = text.trim_end().split_once('\n')?;
         if file_system == "moved" {

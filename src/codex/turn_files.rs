@@ -139,7 +139,7 @@ async fn run(
     call: &[&str],
 ) -> Result<Option<String>, Fault> {
     let script = minify_shell(include_str!("turn_files.sh")) + &quote_all(call);
-    let output = connection.run(ShellScript::raw_shell(script).in_folder(folder)).await?;
+    let output = connection.run(ShellScript::raw_shell(script).in_folder(folder).at_once()).await?;
     Ok((output.code == 0).then(|| output.text().to_string()))
 }
 

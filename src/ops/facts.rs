@@ -46,7 +46,7 @@ pub async fn gather(connection: &HostConnection, scope: FactScope) -> Result<Hos
     let scope = if scope == FactScope::All { "all" } else { "some" };
     let body = minify_shell(include_str!("facts.sh"));
     let script = format!("set -- {codex} {scope} '{}'\n{body}", STATE_FOLDERS.join(" "));
-    let output = connection.run(ShellScript::raw_shell(script)).await?;
+    let output = connection.run(ShellScript::raw_shell(script).at_once()).await?;
     let text = output.text();
     let pairs =
         text.lines().filter_map(|line| line.split_once(' ')).filter(|(_, value)| !value.is_empty());

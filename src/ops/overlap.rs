@@ -39,7 +39,8 @@ const NO_CHECKOUT: i32 = 3;
 pub async fn list_changes(connection: &HostConnection) -> Result<Vec<CheckoutChanges>, Fault> {
     let script = minify_shell(include_str!("overlap.sh"));
     let script = format!("{}{}set -- {MAX_COMMITS}\n{script}", worktrees_folder(), git_functions());
-    let output = connection.run(ShellScript::raw_shell(script).limit(OUTPUT_LIMIT)).await?;
+    let output =
+        connection.run(ShellScript::raw_shell(script).at_once().limit(OUTPUT_LIMIT)).await?;
     let output = if output.code == NO_CHECKOUT {
         let message = format!("{} is not in a git repository", output.facts.cwd);
         output.checked(FaultCode::NotARepository, &message)?

@@ -17,7 +17,7 @@ pub(super) async fn check_storage(
     let (programs, _) = INSTALL_PATH.rsplit_once('/').expect("the path has a folder");
     let body = minify_shell(include_str!("storage.sh"));
     let script = format!("set -- \"$HOME/{STATE_PATH}\" \"$HOME/{programs}\"\n{body}");
-    let output = connection.run(ShellScript::raw_shell(script)).await?;
+    let output = connection.run(ShellScript::raw_shell(script).at_once()).await?;
     let text = output.text();
     let values = |key| text.lines().filter_map(move |line| line.strip_prefix(key));
 

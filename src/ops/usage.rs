@@ -159,7 +159,7 @@ fn script(since: Option<Timestamp>, call: &str) -> ShellScript {
         quote(&minify_shell(include_str!("usage.awk"))),
         minify_shell(include_str!("usage.sh")),
     );
-    ShellScript::raw_shell(text).limit(OUTPUT_LIMIT)
+    ShellScript::raw_shell(text).at_once().limit(OUTPUT_LIMIT)
 }
 
 async fn run(connection: &HostConnection, script: ShellScript) -> Result<String, Fault> {

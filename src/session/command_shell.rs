@@ -1,27 +1,38 @@
 //! A host's `sh` that stays open and runs one command after another. Commands are sent without
 //! waiting for earlier replies, so any number of them together cost one round trip.
+//!
+//! The first commands go with the launch script. The shell that ran that script runs them too, since
+//! it may have read them already, and another `sh` would never see them.
+
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
 
 use bytes::{Buf, Bytes, BytesMut};
+use futures::future::BoxFuture;
 use memchr::memmem;
 use tokio::io::{AsyncRead, AsyncWriteExt};
 use tokio::sync::{mpsc, oneshot};
 
+use super::launch::minify_shell;
 use super::process::{EXIT_GRACE, ExitObserver, masked_tail, output_too_large, read_more};
+use super::script::StdinPipe;
 use super::startup::LaunchedShell;
 use crate::clock;
 use crate::protocol::{Fault, FaultCode};
 use crate::transport::HostProcess;
 
-/// The script that the launch script hands over to.
-pub(super) const SCRIPT: &str = "LC_ALL=C; export LC_ALL; exec sh";
-
 /// When this is dropped, the shell finishes the commands that it was sent and then exits.
 pub struct CommandShell {
     inputs: mpsc::UnboundedSender<ShellInput>,
     ended: oneshot::Receiver<()>,
-    /// Ends each command's output. It is sent only on stdin, so no host process can learn it.
-    marker: String,
-    cwd: String,
+    state: Arc<ShellState>,
+}
+
+#[derive(Default)]
+struct ShellState {
+    cwd: OnceLock<String>,
+    /// Why the launch failed or the shell ended.
+    end_fault: OnceLock<Fault>,
 }
 
 pub struct ShellCommandOutput {
@@ -38,29 +49,65 @@ struct ShellInput {
 
 struct PendingReply {
     limit: usize,
-    sender: oneshot::Sender<Result<ShellCommandOutput, Fault>>,
+    sender: oneshot::Sender<ShellCommandOutput>,
 }
 
 impl CommandShell {
-    /// Returns the shell, and the future that serves it until it exits.
+    /// Returns the shell, and the future that serves it until it exits. `launched` waits for the report
+    /// of `launch_script`, which is sent here.
     pub(super) fn new(
-        shell: LaunchedShell,
-        exit_observer: ExitObserver,
+        stdin: StdinPipe,
+        launch_script: String,
+        launched: BoxFuture<'static, Result<LaunchedShell, Fault>>,
+        mut exit_observer: ExitObserver,
     ) -> (Self, impl Future<Output = ()>) {
-        let (inputs, queued_inputs) = mpsc::unbounded_channel();
-        let (end, ended) = oneshot::channel();
+        let (inputs, mut queued_inputs) = mpsc::unbounded_channel();
+        let (mut end, ended) = oneshot::channel();
+        // It ends each command's output. It is sent only on stdin, so no host process can learn it.
         let marker = format!("codex-fleet-{:032x}", fastrand::u128(..));
-        let this = Self { inputs, ended, marker: marker.clone(), cwd: shell.facts.cwd };
+        let functions = minify_shell(include_str!("command_shell.sh"));
+        let text = format!("{launch_script}cf_end={marker}\n{functions}").into_bytes();
+        let _ = inputs.send(ShellInput { text, reply: None });
+        let state = Arc::<ShellState>::default();
+        let this = Self { inputs, ended, state: state.clone() };
         let driving = async move {
-            drive(shell.process, queued_inputs, &marker, exit_observer).await;
-            drop(end);
+            let (expect, mut expected) = mpsc::unbounded_channel();
+            let mut current = None;
+            // A launch that fails leaves no process to wait for.
+            exit_observer.has_seen_exit = true;
+            let serve = async {
+                let shell = tokio::select! {
+                    biased;
+                    shell = launched => shell?,
+                    () = end.closed() => return Ok(()),
+                };
+                exit_observer.has_seen_exit = false;
+                state.cwd.get_or_init(|| shell.facts.cwd);
+                Err(receive(
+                    shell.process,
+                    &mut expected,
+                    &mut current,
+                    &marker,
+                    &mut exit_observer,
+                )
+                .await)
+            };
+            let served = tokio::select! {
+                never = send(stdin, &mut queued_inputs, expect) => match never {},
+                served = serve => served,
+            };
+            // The waiting commands fail with this fault once their senders are dropped.
+            if let Err(fault) = served {
+                let _ = state.end_fault.set(fault);
+            }
+            drop(queued_inputs);
         };
         (this, driving)
     }
 
-    /// The folder that the shell started in, with links resolved.
+    /// The folder that the shell started in, with links resolved. It is empty until a command has replied.
     pub fn cwd(&self) -> &str {
-        &self.cwd
+        self.state.cwd.get().map_or("", String::as_str)
     }
 
     pub fn is_ended(&self) -> bool {
@@ -81,15 +128,13 @@ impl CommandShell {
         limit: usize,
     ) -> impl Future<Output = Result<ShellCommandOutput, Fault>> + use<> {
         // The braces keep the shell from running a command that a lost link has cut short.
-        let ending = format!(
-            "\n) 2>&1 >&3 3>&- </dev/null); }} 3>&1; printf '%s %s %s\\0' {} $? \"$cf_complaint\"\n",
-            self.marker
-        );
-        let text = [b"{ cf_complaint=$( (set -e\n", command, ending.as_bytes()].concat();
+        let text = [b"cf_command() {\n", command, b"\n}\ncf_reply\n"].concat();
         let (sender, reply) = oneshot::channel();
         let _ = self.inputs.send(ShellInput { text, reply: Some(PendingReply { limit, sender }) });
-        async {
-            reply.await.unwrap_or_else(|_| Err(Fault::new(FaultCode::LinkLost, "the shell ended")))
+        let state = self.state.clone();
+        async move {
+            let ended = || Fault::new(FaultCode::LinkLost, "the shell ended");
+            reply.await.map_err(|_| state.end_fault.get().cloned().unwrap_or_else(ended))
         }
     }
 
@@ -100,36 +145,42 @@ impl CommandShell {
     }
 }
 
-async fn drive(
-    process: HostProcess,
-    mut inputs: mpsc::UnboundedReceiver<ShellInput>,
-    marker: &str,
-    mut exit_observer: ExitObserver,
-) {
-    let HostProcess { mut stdin, mut stdout, mut stderr, exit } = process;
-    let (expect, mut expected) = mpsc::unbounded_channel::<PendingReply>();
-    let mut stderr_end = BytesMut::new();
-
-    let send = async {
-        while let Some(ShellInput { text, reply }) = inputs.recv().await {
-            reply.map(|reply| expect.send(reply));
-            // A write fails only if the shell has ended, which the reader then reports.
-            let _ = stdin.write_all(&text).await;
-            if inputs.is_empty() {
-                let _ = stdin.flush().await;
-            }
+/// Writes the inputs, and closes stdin once the [`CommandShell`] is gone.
+async fn send(
+    mut stdin: StdinPipe,
+    inputs: &mut mpsc::UnboundedReceiver<ShellInput>,
+    expect: mpsc::UnboundedSender<PendingReply>,
+) -> Infallible {
+    while let Some(ShellInput { text, reply }) = inputs.recv().await {
+        reply.map(|reply| expect.send(reply));
+        // A write fails only if the shell has ended, which the reader then reports.
+        let _ = stdin.write_all(&text).await;
+        if inputs.is_empty() {
+            let _ = stdin.flush().await;
         }
-        drop(stdin);
-        std::future::pending::<()>().await;
-    };
+    }
+    drop(stdin);
+    std::future::pending().await
+}
+
+/// Delivers replies until the shell ends, and returns why it did. `current` has the command whose
+/// reply is being read.
+async fn receive(
+    process: HostProcess,
+    expected: &mut mpsc::UnboundedReceiver<PendingReply>,
+    current: &mut Option<PendingReply>,
+    marker: &str,
+    exit_observer: &mut ExitObserver,
+) -> Fault {
+    let HostProcess { mut stdout, mut stderr, exit, .. } = process;
+    let mut stderr_end = BytesMut::new();
     let drain = async {
         while read_more(&mut stderr, &mut stderr_end).await {
             stderr_end.advance(stderr_end.len().saturating_sub(8192));
         }
-        std::future::pending::<()>().await;
+        std::future::pending::<Infallible>().await
     };
-    let mut current = None;
-    let receive = async {
+    let deliver = async {
         let mut buffer = BytesMut::new();
         while !buffer.is_empty() || read_more(&mut stdout, &mut buffer).await {
             let Ok(reply) = expected.try_recv() else {
@@ -140,26 +191,20 @@ async fn drive(
             let Some(output) = read_reply(&mut stdout, &mut buffer, marker, limit).await? else {
                 break;
             };
-            current.take().map(|reply| reply.sender.send(Ok(output)));
+            current.take().map(|reply| reply.sender.send(output));
         }
         Ok(exit.await)
     };
     let ending = tokio::select! {
-        () = send => return,
-        () = drain => return,
-        ending = receive => ending,
+        never = drain => match never {},
+        ending = deliver => ending,
     };
-
-    let fault = match ending {
+    match ending {
         Ok(exit) => {
             Fault::new(FaultCode::LinkLost, format!("the shell {}", exit_observer.observe(exit)))
                 .quoting(&masked_tail(&stderr_end))
         }
         Err(fault) => fault,
-    };
-    inputs.close();
-    for reply in current.into_iter().chain(std::iter::from_fn(|| expected.try_recv().ok())) {
-        let _ = reply.sender.send(Err(fault.clone()));
     }
 }
 

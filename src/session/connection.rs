@@ -5,20 +5,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use tokio::sync::{Mutex, OnceCell, oneshot};
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::command_shell::{self, CommandShell};
+use super::command_shell::CommandShell;
 use super::dialect;
 use super::launch::{LaunchAction, LaunchFolder, LaunchPlan, PathSource, WantedToybox};
 use super::peer::RpcPeer;
 use super::process::{EXIT_GRACE, ExitObserver, ProcessSet};
-use super::rpc_session::RpcSession;
+use super::rpc_session::{FirstCalls, RpcSession};
 use super::script::{self, ScriptOutput, ShellScript};
-use super::startup::{self, LaunchedShell};
+use super::startup::{self, LaunchedShell, PendingLaunch};
 use crate::clock;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, ToyboxChoice, ToyboxKind, hint};
 use crate::transport::{HostLink, HostRoute, ssh};
@@ -145,7 +145,8 @@ impl HostConnection {
         if kind.get().is_some_and(|kind| *kind != ToyboxKind::Builtin) {
             return self.connect().await.map(|_| None);
         }
-        let open = self.open_if(&LaunchFolder::Workspace, WantedToybox::Builtin);
+        let open = self.open_if(&LaunchFolder::Workspace, WantedToybox::Builtin, &no_calls);
+        let open = open.map_ok(|(session, ())| session);
         match session.get(RpcSession::is_ended, open).await {
             Err(fault) if fault.code == FaultCode::Unsupported => Ok(None),
             opened => Ok(Some(opened?).filter(|session| session.kind() == ToyboxKind::Builtin)),
@@ -172,21 +173,32 @@ impl HostConnection {
 
     /// Opens a session that is not shared, with Codex started in `folder`.
     pub async fn open_session(&self, folder: &LaunchFolder) -> Result<RpcSession, Fault> {
-        self.open_if(folder, WantedToybox::Any).await
+        Ok(self.open_session_with(folder, &no_calls).await?.0)
     }
 
-    async fn open_if(
+    /// As [`Self::open_session`]. A bare app-server gets the calls that `first_calls` sends right behind
+    /// the handshake, which saves a round trip. They are sent again if Codex dies as it starts.
+    pub async fn open_session_with<T: Send>(
+        &self,
+        folder: &LaunchFolder,
+        first_calls: &FirstCalls<'_, T>,
+    ) -> Result<(RpcSession, T), Fault> {
+        self.open_if(folder, WantedToybox::Any, first_calls).await
+    }
+
+    async fn open_if<T: Send>(
         &self,
         folder: &LaunchFolder,
         wanted: WantedToybox,
-    ) -> Result<RpcSession, Fault> {
+        first_calls: &FirstCalls<'_, T>,
+    ) -> Result<(RpcSession, T), Fault> {
         let mut tries = 0;
         loop {
             tries += 1;
-            let fault = match Box::pin(self.try_open(folder, wanted)).await {
+            let fault = match Box::pin(self.try_open(folder, wanted, first_calls)).await {
                 Err(fault) if fault.code == FaultCode::ProcessEnded => fault,
                 Err(fault) => return Err(as_start_failure(fault)),
-                Ok(session) => return Ok(session),
+                Ok(opened) => return Ok(opened),
             };
             tracing::debug!(tries, "the toybox or Codex exited before its handshake");
             if fault.message.contains("Unknown command: toybox") && tries == 1 {
@@ -218,10 +230,21 @@ impl HostConnection {
         async move { drop(self.run(script).await) }.boxed()
     }
 
+    /// Returns before the launch script has reported, so a failed launch is the fault of each command.
+    /// The commands that are sent before the first reply may run all the same, and must do no harm.
     pub async fn command_shell(&self, folder: &LaunchFolder) -> Result<CommandShell, Fault> {
-        let shell = Box::pin(self.start(folder, LaunchAction::Feed(command_shell::SCRIPT))).await?;
-        self.processes.has_started.store(true, Ordering::Relaxed);
-        let (shell, driving) = CommandShell::new(shell, self.exit_observer());
+        let mut launch = Box::pin(self.begin_launch(folder, LaunchAction::Stay)).await?;
+        let stdin = std::mem::replace(&mut launch.process.stdin, Box::pin(tokio::io::sink()));
+        let script = std::mem::take(&mut launch.script);
+        let connection = self.clone();
+        let folder = folder.clone();
+        let launched = async move {
+            let shell = connection.finish_launch(launch, &folder).await?;
+            connection.processes.has_started.store(true, Ordering::Relaxed);
+            Ok(shell)
+        };
+        let (shell, driving) =
+            CommandShell::new(stdin, script, launched.boxed(), self.exit_observer());
         self.processes.tracker.spawn(driving.in_current_span());
         Ok(shell)
     }
@@ -251,11 +274,12 @@ impl HostConnection {
         waited.is_ok() && !self.processes.has_unseen_exit.load(Ordering::Relaxed)
     }
 
-    async fn try_open(
+    async fn try_open<T: Send>(
         &self,
         folder: &LaunchFolder,
         wanted: WantedToybox,
-    ) -> Result<RpcSession, Fault> {
+        first_calls: &FirstCalls<'_, T>,
+    ) -> Result<(RpcSession, T), Fault> {
         let subcommand =
             dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
         let LaunchedShell { process, facts } =
@@ -280,13 +304,14 @@ impl HostConnection {
             None => &[],
         };
         let limit = 4 * self.state.options.connect_timeout;
-        let ready = clock::timeout(limit, RpcSession::initialize(peer, facts, muted)).await;
+        let ready =
+            clock::timeout(limit, RpcSession::initialize(peer, facts, muted, first_calls)).await;
         let silent =
             || Fault::new(FaultCode::StartFailed, format!("{name} was silent for {limit:?}"));
-        let session = ready.map_err(|_| silent())??;
+        let (session, replies) = ready.map_err(|_| silent())??;
         self.state.kind.get_or_init(|| session.kind());
         self.processes.has_started.store(true, Ordering::Relaxed);
-        Ok(session)
+        Ok((session, replies))
     }
 
     async fn start(
@@ -294,6 +319,15 @@ impl HostConnection {
         folder: &LaunchFolder,
         action: LaunchAction<'_>,
     ) -> Result<LaunchedShell, Fault> {
+        let launch = self.begin_launch(folder, action).await?;
+        self.finish_launch(launch, folder).await
+    }
+
+    async fn begin_launch(
+        &self,
+        folder: &LaunchFolder,
+        action: LaunchAction<'_>,
+    ) -> Result<PendingLaunch, Fault> {
         let ConnectionState { route, launch, options, path, .. } = &*self.state;
         let link = self.connect().await?;
         let marker = format!("codex-fleet-{:016x}", fastrand::u64(..));
@@ -315,8 +349,21 @@ impl HostConnection {
             let message = format!("the host opened no session in {limit:?}");
             Fault::new(FaultCode::ConnectTimeout, message)
         })??;
+        Ok(PendingLaunch { process, script, marker, has_answered_before: self.is_connected() })
+    }
+
+    async fn finish_launch(
+        &self,
+        launch: PendingLaunch,
+        folder: &LaunchFolder,
+    ) -> Result<LaunchedShell, Fault> {
+        let ConnectionState { route, options, path, link, .. } = &*self.state;
         let notices = options.ssh.notice_registry().start_wait(&route.notice_source());
-        let shell = startup::start(process, route, &script, &marker, limit, notices).await?;
+        let shell = startup::start(launch, route, options.connect_timeout, notices).await;
+        if shell.as_ref().is_err_and(|fault| fault.code == FaultCode::ConnectTimeout) {
+            link.take();
+        }
+        let shell = shell?;
         tracing::debug!(cwd = shell.facts.cwd, toybox = shell.facts.toybox, "launched");
         if matches!(route, HostRoute::Command(_)) && shell.facts.has_forwarded_agent {
             options.ssh.note_forwarded_agent();
@@ -334,6 +381,8 @@ impl HostConnection {
         ExitObserver { processes, uses_connect_command, has_seen_exit: false }
     }
 }
+
+fn no_calls(_: &RpcSession) {}
 
 /// Gives a failure to open a session a code which says that no work was sent to the host.
 fn as_start_failure(fault: Fault) -> Fault {

@@ -84,13 +84,19 @@ pub(super) enum WantedToybox {
     Builtin,
 }
 
-/// The last step of the script. Each variant calls the function of its name in `launch.sh`.
+/// The last step of the script, which is a function of `launch.sh`.
 #[derive(Clone, Copy)]
 pub(super) enum LaunchAction<'a> {
-    Serve { subcommand: &'a str, wanted: WantedToybox },
+    Serve {
+        subcommand: &'a str,
+        wanted: WantedToybox,
+    },
     Run(&'a str),
+    RunAtOnce(&'a str),
     Feed(&'a str),
     Stream(&'a str),
+    /// Only reports. The shell then goes on to run what follows the script on its stdin.
+    Stay,
 }
 
 impl LaunchPlan<'_> {
@@ -149,6 +155,10 @@ impl LaunchPlan<'_> {
                 format!("{}{sqlite}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
             }
             LaunchAction::Run(text) => format!("cf_without_terminal cf_run {}", quote(text)),
+            LaunchAction::RunAtOnce(text) => {
+                format!("cf_without_terminal cf_run {} at-once", quote(text))
+            }
+            LaunchAction::Stay => "cf_ready_for_script".to_owned(),
             LaunchAction::Stream(text) => format!("cf_without_terminal cf_stream {}", quote(text)),
             LaunchAction::Feed(text) => format!("cf_without_terminal cf_feed {}", quote(text)),
         });

@@ -144,10 +144,14 @@ cf_serve() {
     --codex-command "$cf_codex" "$@"
 }
 
-# Waits for a start line on stdin. If the link is lost first, nothing starts.
-cf_await_start() {
+cf_ready_for_script() {
   export CODEX_FLEET_WORKSPACE="$cf_workspace"
   cf_ready
+}
+
+# Waits for a start line on stdin. If the link is lost first, nothing starts.
+cf_await_start() {
+  cf_ready_for_script
   read -r _ || exit
 }
 
@@ -157,10 +161,10 @@ cf_in_own_group() {
   exit
 }
 
-# Runs the script $1, and kills its process group if a second line comes on stdin. A lost link does
-# not stop the script.
+# Runs the script $1, and kills its process group if a stop line comes on stdin. A lost link does not
+# stop the script. It needs no start line if $2 is `at-once`.
 cf_run() {
-  cf_await_start
+  if [ "${2-}" = at-once ]; then cf_ready_for_script; else cf_await_start; fi
   exec 3<&0 </dev/null
   # shellcheck disable=SC2016
   cf_in_own_group sh -c '({ read -r _ <&3 && trap "" TERM && kill -TERM -$$ && sleep 1 &&
@@ -186,7 +190,6 @@ cf_without_terminal() {
 
 # Runs the script $1 on the rest of stdin.
 cf_feed() {
-  export CODEX_FLEET_WORKSPACE="$cf_workspace"
-  cf_ready
+  cf_ready_for_script
   exec sh -c "$1"
 }

@@ -2,7 +2,7 @@
 //! wraps Codex's messages and a bare app-server does not; callers see no difference.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,8 +30,12 @@ struct SessionState {
     facts: LaunchFacts,
     kind: ToyboxKind,
     dialect: ToyboxDialect,
-    initialize_reply: Value,
+    initialize_reply: OnceLock<Value>,
 }
+
+/// Sends calls to Codex in a session that may not have finished its handshake, and returns the futures
+/// of their replies.
+pub type FirstCalls<'a, T> = dyn Fn(&RpcSession) -> T + Sync + 'a;
 
 impl RpcSession {
     pub fn kind(&self) -> ToyboxKind {
@@ -44,7 +48,7 @@ impl RpcSession {
 
     /// The reply to `toybox.initialize`, or without a toybox to Codex's `initialize`.
     pub fn initialize_reply(&self) -> &Value {
-        &self.0.initialize_reply
+        self.0.initialize_reply.get().expect("the handshake has finished")
     }
 
     /// The toybox's version, for display. For codex-toys it is a range of releases.
@@ -218,21 +222,27 @@ impl RpcSession {
     }
 
     /// Does the handshake. A bare app-server is asked not to send the `muted` notifications.
-    pub(super) async fn initialize(
+    pub(super) async fn initialize<T>(
         peer: RpcPeer,
         facts: LaunchFacts,
         muted: &[&str],
-    ) -> Result<Self, Fault> {
+        first_calls: &FirstCalls<'_, T>,
+    ) -> Result<(Self, T), Fault> {
         let client = json!({"name": "codex-fleet", "version": env!("CARGO_PKG_VERSION")});
         if facts.kind == Some(ToyboxKind::None) {
             let capabilities = json!({"experimentalApi": true, "optOutNotificationMethods": muted});
             let params = json!({"clientInfo": client, "capabilities": capabilities});
-            let initialize_reply = peer.call("initialize", params).await?;
+            let reply = peer.call::<Value>("initialize", params);
             peer.send(rpc::request(None, "initialized", Value::Null));
             let dialect = ToyboxDialect::default();
+            let initialize_reply = OnceLock::new();
             let state =
                 SessionState { peer, facts, kind: ToyboxKind::None, dialect, initialize_reply };
-            return Ok(Self(Arc::new(state)));
+            let session = Self(Arc::new(state));
+            let replies = first_calls(&session);
+            let reply = reply.await?;
+            let _ = session.0.initialize_reply.set(reply);
+            return Ok((session, replies));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
         let initialize_reply: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
@@ -246,7 +256,10 @@ impl RpcSession {
                 .hint(hint!["run ", Install, " on these hosts, from the newer of the two"]));
         }
         let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
-        Ok(Self(Arc::new(SessionState { peer, facts, kind, dialect, initialize_reply })))
+        let initialize_reply = initialize_reply.into();
+        let session = Self(Arc::new(SessionState { peer, facts, kind, dialect, initialize_reply }));
+        let replies = first_calls(&session);
+        Ok((session, replies))
     }
 }
 

@@ -34,7 +34,7 @@ pub struct ShellScript {
 }
 
 enum ScriptInput {
-    None,
+    None { awaits_start: bool },
     Whole(Bytes),
     // The lock only makes a script `Sync`.
     Stream(tokio::sync::Mutex<InputStream>),
@@ -60,7 +60,7 @@ impl ShellScript {
         Self {
             text: text.into(),
             folder: LaunchFolder::Workspace,
-            input: ScriptInput::None,
+            input: ScriptInput::None { awaits_start: true },
             limit: OUTPUT_LIMIT,
             sink: None,
         }
@@ -69,6 +69,13 @@ impl ShellScript {
     #[must_use]
     pub fn in_folder(self, folder: LaunchFolder) -> Self {
         Self { folder, ..self }
+    }
+
+    /// Starts a script that has no input as soon as the host gets it, which saves a round trip. It may
+    /// then have run though its launch is reported as failed, so running it must do no harm.
+    #[must_use]
+    pub fn at_once(self) -> Self {
+        Self { input: ScriptInput::None { awaits_start: false }, ..self }
     }
 
     /// Gives the script its whole stdin. Closing stdin is then the only way to stop the script.
@@ -103,7 +110,8 @@ impl ShellScript {
 
     pub(super) fn action(&self) -> LaunchAction<'_> {
         match self.input {
-            ScriptInput::None => LaunchAction::Run(&self.text),
+            ScriptInput::None { awaits_start: true } => LaunchAction::Run(&self.text),
+            ScriptInput::None { awaits_start: false } => LaunchAction::RunAtOnce(&self.text),
             ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => LaunchAction::Feed(&self.text),
             ScriptInput::Stream(_) => LaunchAction::Stream(&self.text),
         }
@@ -132,7 +140,7 @@ impl ScriptOutput {
     }
 }
 
-type StdinPipe = Pin<Box<dyn AsyncWrite + Send>>;
+pub(super) type StdinPipe = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// Feeds the script and collects its output until it exits. Stops it if `done` is closed first.
 pub(super) async fn drive(
@@ -191,7 +199,7 @@ pub(super) async fn drive(
         }
         let stop = async {
             match &input {
-                ScriptInput::None => drop(write(&mut stdin, b"stop\n").await),
+                ScriptInput::None { .. } => drop(write(&mut stdin, b"stop\n").await),
                 ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => stdin = None,
                 // Keep stdin open, so that the script does not mistake partial input for all of it.
                 ScriptInput::Stream(_) => {
@@ -227,7 +235,8 @@ impl ScriptInput {
     async fn feed(&mut self, stdin: &mut Option<StdinPipe>) -> Fault {
         let has_started = matches!(self, Self::Dialogue(_));
         match self {
-            Self::None => drop(write(stdin, b"go\n").await),
+            Self::None { awaits_start: true } => drop(write(stdin, b"go\n").await),
+            Self::None { awaits_start: false } => {}
             Self::Whole(bytes) => {
                 write(stdin, bytes).await;
                 *stdin = None;
@@ -276,6 +285,6 @@ impl ProcessGroup {
             r#"[ "$(uname -n 2>/dev/null)" = {hostname} ] && kill -TERM -{id} || exit
             (sleep 1; kill -KILL -{id}) >/dev/null 2>&1 &"#
         );
-        ShellScript::raw_shell(text).in_folder(LaunchFolder::Any)
+        ShellScript::raw_shell(text).in_folder(LaunchFolder::Any).at_once()
     }
 }

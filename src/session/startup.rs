@@ -21,6 +21,15 @@ pub(super) struct LaunchedShell {
     pub facts: LaunchFacts,
 }
 
+/// A shell that has been started, and the launch script that it is still to be sent.
+pub(super) struct PendingLaunch {
+    pub process: HostProcess,
+    pub script: String,
+    pub marker: String,
+    /// Whether a shell on this host has answered before, so that silence means a dead link.
+    pub has_answered_before: bool,
+}
+
 enum StartupFailure {
     Silent,
     Noisy,
@@ -28,13 +37,12 @@ enum StartupFailure {
 }
 
 pub(super) async fn start(
-    mut process: HostProcess,
+    launch: PendingLaunch,
     route: &HostRoute,
-    script: &str,
-    marker: &str,
     limit: Duration,
     notices: ConnectNotices,
 ) -> Result<LaunchedShell, Fault> {
+    let PendingLaunch { mut process, script, marker, has_answered_before } = launch;
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
     let stderr_marker = format!("{marker}-stderr");
@@ -61,7 +69,7 @@ pub(super) async fn start(
             // The stderr marker is printed first, but can arrive later, or merged into stdout.
             let has_stderr_marker =
                 |bytes: &[u8]| report::marker_end(bytes, &stderr_marker).is_some();
-            if let Some(found) = report::find(&out, marker)
+            if let Some(found) = report::find(&out, &marker)
                 && (!stderr_open || has_stderr_marker(&err) || has_stderr_marker(&out))
             {
                 return Ok(found);
@@ -90,6 +98,13 @@ pub(super) async fn start(
             let errors = masked_tail(&err);
             let fault = match route {
                 HostRoute::Command(_) => explain_command(failure, limit, &errors),
+                // A session that was opened ahead of need shows only now that its link is dead.
+                HostRoute::Ssh(_)
+                    if has_answered_before && matches!(failure, StartupFailure::Silent) =>
+                {
+                    let message = format!("the host opened no session in {limit:?}");
+                    Fault::new(FaultCode::ConnectTimeout, message)
+                }
                 HostRoute::Local | HostRoute::Ssh(_) => explain_login(failure, limit),
             };
             Err(fault.quoting(&masked_tail(&out)).quoting(&errors))

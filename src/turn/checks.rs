@@ -16,8 +16,8 @@ pub(super) async fn setup(
     command: &str,
 ) -> Result<(), Fault> {
     // The command may be what makes Codex start, so it runs even if Codex cannot be asked.
-    let agent_path = match connection.open_session(folder).await {
-        Ok(session) => agent_path_entries(&session).await,
+    let agent_path = match connection.open_session_with(folder, &agent_path_entries).await {
+        Ok((_session, entries)) => entries.await,
         Err(_) => Vec::new(),
     };
     let script = script(connection, &agent_path, "run_setup", command, &new_mark());
@@ -32,15 +32,15 @@ pub(super) async fn setup(
 pub(super) async fn verify(
     connection: &HostConnection,
     session: &RpcSession,
+    agent_path: &[String],
     sandbox: &ThreadSandbox,
     command: &str,
 ) -> Result<VerifyResult, Fault> {
     let mark = new_mark();
-    let agent_path = agent_path_entries(session).await;
     let failed = |words: &str| {
         Fault::new(FaultCode::VerifyFailed, "--verify could not be run").quoting(words)
     };
-    let script = script(connection, &agent_path, "run_verify", command, &mark);
+    let script = script(connection, agent_path, "run_verify", command, &mark);
     let reply = match sandbox.exec(session, &["sh", "-c", &script]).await {
         Err(fault) if fault.code != FaultCode::LinkLost => return Err(failed(&fault.message)),
         reply => reply?,

@@ -21,7 +21,7 @@ pub async fn kill_processes(connection: &HostConnection, id: &RecordId) -> Resul
     let marks = [id, &agent_mark(id)].map(|id| turn_mark(id)).join(" ");
     let body = minify_shell(include_str!("kill_processes.sh"));
     let script = format!("set -- {marks}\n{}{body}", mark_functions());
-    Ok(connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any)).await?.code == 0)
+    succeeds(connection, script).await
 }
 
 /// Rebuilds the outcome of a turn whose connection was lost, from the thread that Codex stored.
@@ -106,5 +106,10 @@ async fn is_alive(connection: &HostConnection, pid: u32, id: &RecordId) -> Resul
         "if [ -r /proc/self/environ ]; then grep -qsF {TURN_VARIABLE}={} /proc/{pid}/environ; else kill -0 {pid}; fi",
         turn_mark(id)
     );
-    Ok(connection.run(ShellScript::raw_shell(script).in_folder(LaunchFolder::Any)).await?.code == 0)
+    succeeds(connection, script).await
+}
+
+async fn succeeds(connection: &HostConnection, script: String) -> Result<bool, Fault> {
+    let script = ShellScript::raw_shell(script).in_folder(LaunchFolder::Any).at_once();
+    Ok(connection.run(script).await?.code == 0)
 }

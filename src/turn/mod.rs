@@ -40,7 +40,7 @@ use crate::protocol::{
     Fault, FaultCode, Outcome, SandboxMode, Status, ThreadSpec, TurnEvent, TurnPhase, TurnResult,
     TurnSpec,
 };
-use crate::session::{HostConnection, LaunchFolder, ShellScript};
+use crate::session::{HostConnection, LaunchFolder, RpcSession, ShellScript};
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
 pub async fn run(host: &HostConnection, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
@@ -129,7 +129,7 @@ impl TurnPipeline<'_> {
     /// workspace. Its path had no link in the first turn, and must still have none.
     async fn confirm_folder(&self, path: String) -> Result<LaunchFolder, Fault> {
         let enter = ShellScript::raw_shell(":").in_folder(LaunchFolder::Path(path.clone()));
-        let entered = self.connection.run(enter).await?;
+        let entered = self.connection.run(enter.at_once()).await?;
         if entered.facts.cwd != path {
             let message = format!("the task's folder {path} now leads to {}", entered.facts.cwd);
             return Err(Fault::new(FaultCode::FolderMissing, message)
@@ -150,19 +150,25 @@ impl TurnPipeline<'_> {
             let delegate = spec.thread.delegate();
             // codex-toys keeps its delegations in the folder where it is started.
             let folder = if delegate.is_some() { &LaunchFolder::Workspace } else { &folder };
-            let session = agent_connection.open_session(folder).await?;
+            let new_delegation = delegate.filter(|_| reopening.is_none());
+            let wanted = reopening.as_ref().unwrap_or(*spec);
+            let request_thread = |session: &RpcSession| {
+                let request = || ActiveTurn::request_thread(session, wanted, delegate.is_some());
+                new_delegation.is_none().then(request)
+            };
+            let (session, request) =
+                agent_connection.open_session_with(folder, &request_thread).await?;
             result.pid = session.facts().pid;
             result.cwd.get_or_insert_with(|| session.facts().cwd.clone());
             let codex = match codex {
                 Some(codex) => codex.move_to(session),
                 None => codex.insert(ActiveTurn::new(session, spec.limits.approval_handling)),
             };
-            let thread = match (&reopening, delegate) {
-                (Some(reopening), _) => codex.open_thread(reopening, delegate.is_some()).await?,
-                (None, None) => codex.open_thread(spec, false).await?,
-                (None, Some(delegate)) => {
+            let thread = match new_delegation {
+                Some(delegate) => {
                     Box::pin(delegated::open(agent_connection, codex, spec, delegate)).await?
                 }
+                None => codex.await_thread(request.expect("the thread was requested")).await?,
             };
             thread.report(result);
             thread.check_usage_limit(result)?;

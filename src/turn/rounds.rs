@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::workspace_steps::CheckoutAccess;
 use super::{PipelineStep, TurnPipeline, attachments, checks, delegated};
 use crate::clock::{self, timeout};
-use crate::codex::{OpenThread, turn_files};
+use crate::codex::{OpenThread, agent_path_entries, turn_files};
 use crate::protocol::{
     Fault, FaultCode, LimitAction, RoundKind, Status, ThreadSpec, TokenUsage, TurnEvent, TurnPhase,
     TurnRound, TurnSpec, hint,
@@ -134,16 +134,18 @@ impl TurnPipeline<'_> {
         let connection = self.agent_connection.with_codex_args(codex_args);
         let (taken, session) = tokio::join!(
             self.workspace.before_verify(&mut self.result),
-            connection.open_session(&folder)
+            connection.open_session_with(&folder, &agent_path_entries)
         );
         taken?;
         self.end_round();
         self.save_result();
-        let session = session.map_err(|fault| match fault.code.status() {
+        let (session, agent_path) = session.map_err(|fault| match fault.code.status() {
             Status::Unreachable => Fault { code: FaultCode::LinkLost, ..fault },
             _ => fault,
         })?;
-        let verified = checks::verify(&connection, &session, &sandbox, command).await?;
+        let agent_path = agent_path.await;
+        let verified =
+            checks::verify(&connection, &session, &agent_path, &sandbox, command).await?;
         tracing::debug!(verified.exit_code, "--verify has ended");
         if let Some(round) = self.result.rounds.last_mut() {
             round.verify = Some(verified.clone());

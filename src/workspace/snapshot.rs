@@ -1,6 +1,8 @@
 //! Takes the snapshot before a turn, and measures the task's work against it. It receives the stored
 //! task and returns a [`TaskWork`]; the caller saves the record.
 
+use futures::future::try_join5;
+
 use super::change::ObjectId;
 use super::git_shell::{GitShell, GitStep};
 use super::left_out::{IgnoredSearch, find_moved, find_nested_work};
@@ -24,17 +26,23 @@ pub(super) async fn start(shell: &GitShell, task: &mut StoredTask) -> Result<(),
     let own: PathSet =
         record.work.untracked.iter().chain(record.work.changes.keys()).cloned().collect();
     let step = GitStep::new("list_oversized_folders").arg(budget::FOLDER_ENTRY_LIMIT.to_string());
-    let mut skipped = parse::paths(&shell.run(step).await?);
-    skipped.retain(|folder| !folder.holds_any(&own));
-
-    let (scan, own, others, copied, ..) = tokio::try_join!(
-        scan(shell, &skipped),
-        shell.run(GitStep::new("size_own_at_start").input(&own)),
-        shell.run(GitStep::new("size_others").arg(budget::OTHERS_FILES.to_string())),
-        shell.run("record_inodes"),
-        shell.run("record_history"),
-        shell.run("wait_past_stamp"),
-    )?;
+    let oversized = shell.run(step);
+    // All of these steps are sent at once, in this order.
+    let gather = |scan_step| {
+        let scan = scan(shell, scan_step);
+        let own = shell.run(GitStep::new("size_own_at_start").input(&own));
+        let others = shell.run(GitStep::new("size_others").arg(budget::OTHERS_FILES.to_string()));
+        let copied = shell.run("record_inodes");
+        shell.start_step("record_history");
+        try_join5(scan, own, others, copied, shell.run("wait_past_stamp"))
+    };
+    let mut gathered = gather(GitStep::new("scan_without_oversized"));
+    let mut skipped = parse::paths(&oversized.await?);
+    if skipped.iter().any(|folder| folder.holds_any(&own)) {
+        skipped.retain(|folder| !folder.holds_any(&own));
+        gathered = gather(scan_without(&skipped));
+    }
+    let (scan, own, others, copied, _) = gathered.await?;
     record.work.protected.extend(parse::paths(&copied));
     let protected = &record.work.protected;
     let stored_own = budget::choose_own(&storable(parse::sizes(&own)?, protected));
@@ -77,7 +85,7 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     }
     let Some(start) = &record.start else { return Ok(work) };
     let (scan, own, vanished, touched, nested, added, gone, displaced, unreadable) = tokio::try_join!(
-        scan(shell, &start.skipped),
+        scan(shell, scan_without(&start.skipped)),
         shell.run("size_own_at_end"),
         shell.run("list_vanished"),
         shell.run("size_touched"),
@@ -100,14 +108,27 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     };
     let UntrackedChoice { stored, too_large, unrecorded } =
         untracked.choose(start, &work.protected);
-    let tree = add_files(shell, scan.tree.clone(), &stored).await?;
 
     let is_worktree = task.worktree.is_some();
     let old_head = start.head.as_ref();
-    let (mut delta, nested, moves) = tokio::try_join!(
-        shell.diff_trees(Some(&start.tree), Some(&tree)),
+    let moves = async {
+        let tree = add_files(shell, scan.tree.clone(), &stored).await?;
+        history::follow_head(shell, &mut work.commits, old_head, scan.head.as_ref(), &tree).await
+    };
+    let delta = async {
+        match stored.is_empty() {
+            true => shell.diff_trees(Some(&start.tree), Some(&scan.tree)).await,
+            false => {
+                parse::raw_diff(&shell.run(GitStep::new("diff_with_added").arg(&start.tree)).await?)
+            }
+        }
+    };
+    // `moves` is polled first, so its files are added before the step that compares them.
+    let (moves, mut delta, nested) = tokio::try_join!(
+        biased;
+        moves,
+        delta,
         find_nested_work(shell, parse::paths(&nested), &untracked.own, &work.nested, is_worktree),
-        history::follow_head(shell, &mut work.commits, old_head, scan.head.as_ref(), &tree),
     )?;
     work.nested = nested;
     let arrivals = untracked.own.keys().chain(delta.keys()).chain(&newly_ignored);
@@ -158,13 +179,16 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
     Ok(work)
 }
 
+fn scan_without(skipped: &PathSet) -> GitStep {
+    GitStep::new("scan").args(skipped.iter().map(|path| path.pathspec("exclude,literal")))
+}
+
 /// Not an `async fn`: the step must be sent at once, because the following steps read its lists.
 fn scan(
     shell: &GitShell,
-    skipped: &PathSet,
+    step: GitStep,
 ) -> impl Future<Output = Result<TrackedScan, Fault>> + use<> {
-    let exclusions = skipped.iter().map(|path| path.pathspec("exclude,literal"));
-    let scanned = shell.run(GitStep::new("scan").args(exclusions));
+    let scanned = shell.run(step);
     async {
         let scanned = scanned.await?;
         let [head, tree] = parse::split(&scanned);

@@ -43,7 +43,7 @@ pub async fn add_worktree(
         Ok(checkout) => add(&shell, checkout, options.base.as_deref()).await.map(Some),
         Err(fault) => Err(fault),
     };
-    shell.close().await;
+    // The shell removes its scratch folder while the turn goes on.
     added.map_err(with_context("cannot make a worktree"))
 }
 
@@ -98,10 +98,14 @@ async fn add(
     let missing = || git_fault(format!("the repository has no commit {base}"));
     let commit = commit.ok_or_else(missing)?;
     shell.use_scratch(None);
-    let (top, ignored, included) = tokio::try_join!(
+    let check_folder = || shell.run(GitStep::new("check_folder").arg(&checkout.prefix));
+    let (top, _, mut has_folder, included, ignored) = tokio::try_join!(
+        biased;
         shell.run(GitStep::new("add_worktree").arg(commit)),
-        list_ignored(shell),
+        shell.run("fill_worktree"),
+        check_folder(),
         shell.run("list_included"),
+        list_ignored(shell),
     )?;
     let top = parse::text(&top);
     let mut copies = list_codex_files(shell, &ignored).await?;
@@ -109,11 +113,11 @@ async fn add(
     tracing::debug!(top, copies = copies.len(), "made a worktree");
 
     let folder = format!("{top}{}", checkout.prefix);
-    shell.start_step(GitStep::new("fill_submodules").arg(&checkout.top).arg(&top));
     if !copies.is_empty() {
         shell.start_step(GitStep::new("copy_into_worktree").arg(&top).input(&copies));
+        has_folder = check_folder().await?;
     }
-    if shell.run(GitStep::new("check_folder").arg(&folder)).await?.is_empty() {
+    if has_folder.is_empty() {
         let inner = checkout.prefix.trim_start_matches('/');
         return Err(git_fault(format!("commit {base} has no folder {inner}")));
     }

@@ -87,7 +87,7 @@ fn list_script(file_name: &str, proposed: Option<&HostNames>) -> ShellScript {
     let arguments = quote_all([path.as_str(), if proposed.is_some() { "store" } else { "read" }]);
     let text = format!("set -- {arguments}\n{}", minify_shell(include_str!("first_hosts.sh")));
     let script = ShellScript::raw_shell(text).in_folder(LaunchFolder::Any);
-    let Some(names) = proposed else { return script };
+    let Some(names) = proposed else { return script.at_once() };
     script.input(names.iter().flat_map(|name| [name, "\n"]).collect::<String>().into())
 }
 

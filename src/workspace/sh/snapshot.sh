@@ -40,8 +40,14 @@ list_oversized_folders() {
   git ls-files -z --others --directory --no-empty-directory --exclude-standard >"$scratch/outermost"
   to_lines <"$scratch/outermost" | sed -n '\|/$|p' | head -n 100 | while IFS= read -r folder; do
     entries=$(find_uncached "$folder" -print 2>/dev/null | head -n $(($1 + 1)) | wc -l)
-    [ $((entries)) -le "$1" ] || printf '%s\0' "$folder"
-  done
+    [ $((entries)) -le "$1" ] || printf '%s\n' "$folder"
+  done >"$scratch/oversized"
+  to_fields <"$scratch/oversized"
+}
+
+scan_without_oversized() {
+  while IFS= read -r folder; do set -- "$@" ":(exclude,literal)$folder"; done <"$scratch/oversized"
+  scan "$@"
 }
 
 # Brings the scratch index up to date with the tracked files, and lists the other files except those
@@ -224,7 +230,14 @@ size_touched() {
 # Adds the files on stdin to the scratch index, and prints its tree.
 add_files() {
   scratch_git -c core.ignoreCase=false update-index -z --add --remove --replace --stdin
-  scratch_git write-tree --missing-ok
+  scratch_git write-tree --missing-ok >"$scratch/added.tree"
+  cat "$scratch/added.tree"
+}
+
+# Compares the tree $1 with the one that add_files has printed.
+diff_with_added() {
+  read -r added <"$scratch/added.tree"
+  [ "$added" = "$1" ] || diff_trees "$1" "$added"
 }
 
 # Succeeds if the path $1 lies in a cache, known by its name or by a marker file such as CACHEDIR.TAG.

@@ -27,7 +27,16 @@ add_worktree() {
 # folder.
 is_real_folder() { [ "$(cd -P "$1" 2>/dev/null && pwd)" = "$1" ]; }
 
-check_folder() { if is_real_folder "$1"; then printf yes; fi; }
+# These two follow add_worktree before its reply has come, so they read its path from the task.
+fill_worktree() {
+  IFS= read -r path <"$task/worktree"
+  [ ! -e "$path/.git" ] || fill_submodules "$top" "$path"
+}
+
+check_folder() {
+  IFS= read -r path <"$task/worktree"
+  if is_real_folder "$path$1"; then printf yes; fi
+}
 
 # Fills the submodules of the worktree $2, from those of the checkout $1 where possible, so that no
 # network is needed. The user may have no access to a submodule that the checkout has not filled, so a

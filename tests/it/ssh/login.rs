@@ -188,6 +188,35 @@ async fn a_host_may_want_a_key_and_then_a_password() {
 }
 
 #[tokio::test]
+async fn a_host_that_took_a_key_is_not_asked_for_its_methods_and_may_still_change_them() {
+    let sshd = system_server().password().config("LogLevel DEBUG1").start();
+    let (user, _) = ScriptedUser::answering(&[Sshd::PASSWORD; 2], Duration::ZERO);
+    // Returns the methods of all requests since sshd started, once it has logged `count` logins.
+    let log_in = async |count: usize| {
+        let client = SshClient::new(SshClientSettings {
+            state_folder: Some(sshd.folder().join("state")),
+            prompter: Some(user.clone()),
+            ..settings()
+        });
+        let config = config(&sshd, "PreferredAuthentications publickey,password");
+        client.connect(&target("host1", &config), WAIT_LIMIT).await.unwrap();
+        testbed::eventually("sshd has logged the login", || logins(&sshd) == count);
+        let log = sshd.log();
+        let requests = log.split("service ssh-connection method ").skip(1);
+        Vec::from_iter(requests.map(|rest| rest.split_whitespace().next().unwrap())).join(" ")
+    };
+    assert_eq!(log_in(1).await, "none publickey");
+    assert_eq!(log_in(2).await, "none publickey publickey");
+
+    let own_config = sshd.folder().join("sshd_config.first");
+    let changed = read(&own_config) + "AuthenticationMethods password,publickey\n";
+    std::fs::write(own_config, changed).unwrap();
+    sshd.restart();
+    assert_eq!(log_in(1).await, "publickey password publickey");
+    assert_eq!(log_in(2).await, "publickey password publickey none password publickey");
+}
+
+#[tokio::test]
 async fn a_host_with_no_method_of_ours_is_tried_once() {
     let sshd = server().config("PubkeyAuthentication no").start();
     let relay = testbed::Relay::start(([127, 0, 0, 1], sshd.port).into());

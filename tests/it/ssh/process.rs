@@ -98,6 +98,11 @@ async fn a_cut_or_frozen_link_is_noticed() {
         let connection = connect(&sshd, &format!("{lines}{alive}")).await.unwrap();
         let mut process = connection.exec("echo; cat >/dev/null").await.unwrap();
         process.stdout.read_u8().await.unwrap();
+        // The next command has its channel already, so it is sent without a reply from the host.
+        relay.freeze();
+        let next = connection.exec("echo sent").await.unwrap();
+        relay.restore();
+        assert_eq!(finish(next).await.0, "sent\n");
         fault(&relay);
         assert!(tokio::io::copy(&mut tokio::io::repeat(0), &mut process.stdin).await.is_err());
         assert_eq!(finish(process).await.2, ProcessExit::Lost(reason.into()));

@@ -17,6 +17,16 @@ fn any_login_shell_and_any_banner_works() {
         .host("host4")
         .write(".bashrc", r#"printf '\033[2J{"id":1}\377 welcome'; printf 'no newline' >&2"#);
     fleet.host("host5").write(".bashrc", "read -r answer");
+    // This Codex answers nothing until it has been asked for a thread.
+    fleet.host("host1").script(
+        "bin/codex",
+        &format!(
+            r#"{{ while read -r line && set -- "$@" "$line"; do
+              case $line in *thread/start*) break ;; esac
+            done; shift; printf '%s\n' "$@"; exec cat; }} | {:?} app-server"#,
+            testbed::codex(testbed::CODEX)
+        ),
+    );
     let awkward = "it's a \"repo\" $x";
     std::fs::rename(fleet.host("host6").workspace(), fleet.host("host6").home.join(awkward))
         .unwrap();

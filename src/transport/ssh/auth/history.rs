@@ -1,5 +1,4 @@
-//! Remembers which keys an sshd has accepted and refused. We keep this only for an sshd that hung
-//! up at MaxAuthTries, so that the next command starts with the right key, or with untried ones.
+//! What earlier logins have shown about a host, for the logins of later commands.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +7,18 @@ use crate::transport::ssh::state_store::StateEntry;
 /// More keys than any agent holds, so we forget only keys that are no longer in use.
 const REFUSED_LIMIT: usize = 256;
 
+/// Whether the last login to a host offered a key first and succeeded. The next one then saves the
+/// round trip in which it would ask for the host's methods.
+#[derive(Default, Serialize, Deserialize)]
+pub struct TakesKeyFirst(pub bool);
+
+impl StateEntry for TakesKeyFirst {
+    const KIND: &str = "methods";
+}
+
+/// The keys that an sshd has accepted and refused. We keep this only for an sshd that hung up at
+/// MaxAuthTries, so that the next command starts with the right key, or with untried ones.
+///
 /// A key is named by its [`KeyOffer::id`](super::keys::KeyOffer::id).
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyHistory {

@@ -16,7 +16,7 @@ use russh::client::AuthResult::{self, Failure, Success};
 use tokio::time::Instant;
 
 use self::agent::AgentQueue;
-use self::history::KeyHistory;
+use self::history::{KeyHistory, TakesKeyFirst};
 use self::key_files::KeyFiles;
 use self::keys::KeyOffer;
 use super::config::HopOptions;
@@ -100,6 +100,13 @@ pub enum LoginStep {
     Reconnect,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum KeyCount {
+    /// The host has not said yet which methods it takes, and a refusal of one key says that too.
+    First,
+    All,
+}
+
 /// One host's login, which may take several connections.
 pub struct NativeLogin<'a> {
     credentials: &'a UserCredentials,
@@ -113,6 +120,8 @@ pub struct NativeLogin<'a> {
     /// Offers that the current connection has not sent yet.
     untried: Vec<String>,
     history: KeyHistory,
+    /// Whether the host takes a key as the first step, and no Kerberos ticket, as far as we know.
+    takes_key_first: bool,
     met_max_auth_tries: bool,
     obstacles: Vec<LoginObstacle>,
     wrong_passwords: Vec<String>,
@@ -135,6 +144,7 @@ impl<'a> NativeLogin<'a> {
             accepted: Vec::new(),
             untried: Vec::new(),
             history: KeyHistory::default(),
+            takes_key_first: false,
             met_max_auth_tries: false,
             obstacles: Vec::new(),
             wrong_passwords: Vec::new(),
@@ -155,7 +165,15 @@ impl<'a> NativeLogin<'a> {
         self.connections += 1;
         self.obstacles.clear();
         self.accepted.clear();
+        let host_id = format!("{history_id} {}", self.options.hostname);
+        let TakesKeyFirst(took_key_first) = state_store.read(&host_id);
+        self.takes_key_first = took_key_first;
         let step = self.try_methods(connection, server, cost).await;
+        let has_worked = matches!(step, Ok(LoginStep::LoggedIn)) && !self.accepted.is_empty();
+        let takes_key_first = self.takes_key_first && has_worked;
+        if takes_key_first != took_key_first {
+            state_store.update(&host_id, |saved| *saved = TakesKeyFirst(takes_key_first));
+        }
         let history = self.history.after(&self.accepted, &self.failed_keys);
         if (self.met_max_auth_tries || !self.history.is_empty()) && history != self.history {
             state_store.update(&history_id, |saved| *saved = history);
@@ -171,8 +189,19 @@ impl<'a> NativeLogin<'a> {
     ) -> ConnectResult<LoginStep> {
         let started = Instant::now();
         let failed_before = self.failed_keys.len();
-        *cost = penalties::NO_LOGIN;
-        let mut answer = connection.handle.authenticate_none(&self.options.user).await.ok();
+        let mut answer = None;
+        if self.takes_key_first && self.options.methods().first() == Some(&MethodKind::PublicKey) {
+            *cost = penalties::FAILED_LOGIN;
+            answer = self.offer_keys(connection, server, KeyCount::First).await;
+        }
+        if answer.is_none() {
+            *cost = penalties::NO_LOGIN;
+            answer = connection.handle.authenticate_none(&self.options.user).await.ok();
+        }
+        if let Some(Failure { remaining_methods: left, partial_success: false }) = &answer {
+            self.takes_key_first =
+                left.contains(&MethodKind::PublicKey) && !left.contains(&MethodKind::GssapiWithMic);
+        }
         let mut offered = Vec::new();
         let mut exhausted = Vec::new();
         for _ in 0..STEP_LIMIT {
@@ -226,7 +255,9 @@ impl<'a> NativeLogin<'a> {
                     return Err(self.refused(&offered, ""));
                 };
                 answer = match method {
-                    MethodKind::PublicKey => self.offer_keys(connection, server).await,
+                    MethodKind::PublicKey => {
+                        self.offer_keys(connection, server, KeyCount::All).await
+                    }
                     _ => self.try_interactive(connection, method).await,
                 };
                 if answer.is_none() {
@@ -245,11 +276,13 @@ impl<'a> NativeLogin<'a> {
             && self.credentials.has_kerberos_ticket().await
     }
 
-    /// Returns the host's first reply that is not a plain refusal, or `None` when the keys run out.
+    /// Returns the host's first reply that is not a plain refusal, or `None` when the keys run out. With
+    /// [`KeyCount::First`] it returns a refusal too.
     async fn offer_keys(
         &mut self,
         connection: &mut NativeConnection,
         server: &KnownSshd,
+        count: KeyCount,
     ) -> Option<AuthResult> {
         let mut offers = KeyOffer::gather(self, connection).await;
         let preferred_keys = &self.credentials.preferred_keys;
@@ -280,6 +313,14 @@ impl<'a> NativeLogin<'a> {
                 connection.handle.is_closed() || answer.as_ref().is_some_and(is_hung_up);
             if has_ended {
                 connection.end.token.cancelled().await;
+            }
+            if let Some(Failure { remaining_methods: left, .. }) = &answer
+                && count == KeyCount::First
+                && !has_ended
+            {
+                // A host that wants a password first refuses every key until then.
+                self.failed_keys.extend(left.contains(&MethodKind::PublicKey).then_some(id));
+                return answer;
             }
             // If the host hung up without giving a reason, it may never have seen this key.
             if !has_ended || connection.end.host_reason.get().is_some() {

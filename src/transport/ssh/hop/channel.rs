@@ -3,10 +3,13 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures::StreamExt;
 use russh::client::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::io::StreamReader;
 
 use super::NativeConnection;
 use crate::transport::{HostProcess, ProcessExit};
@@ -22,7 +25,10 @@ pub fn start(
     command: &str,
 ) -> HostProcess {
     let (stdin, input) = duplex(INPUT_BYTES);
-    let (stdout, output) = duplex(PIPE_BYTES);
+    // Packets are passed on as they are, so an idle session has no buffer for them.
+    let (output, mut packets) = mpsc::channel::<Bytes>(1);
+    let stdout = futures::stream::poll_fn(move |context| packets.poll_recv(context));
+    let stdout = StreamReader::new(stdout.map(std::io::Result::Ok));
     let (stderr, errors) = duplex(PIPE_BYTES);
     let (mut ended, exit) = oneshot::channel();
     let command = command.to_owned();
@@ -78,20 +84,21 @@ async fn send(
 async fn receive(
     connection: &NativeConnection,
     mut reader: ChannelReadHalf,
-    mut output: DuplexStream,
+    output: mpsc::Sender<Bytes>,
     mut errors: DuplexStream,
 ) -> ProcessExit {
     let mut exit = None;
-    let mut all_read = false;
+    let mut output = Some(output);
     // A write fails when its reader was dropped, and then the bytes are not wanted.
     while let Some(message) = reader.wait().await {
         match message {
-            ChannelMsg::Data { data } => drop(output.write_all(&data).await),
-            ChannelMsg::ExtendedData { data, .. } => drop(errors.write_all(&data).await),
-            ChannelMsg::Eof => {
-                all_read = true;
-                let _ = output.shutdown().await;
+            ChannelMsg::Data { data } => {
+                if let Some(output) = &output {
+                    let _ = output.send(data).await;
+                }
             }
+            ChannelMsg::ExtendedData { data, .. } => drop(errors.write_all(&data).await),
+            ChannelMsg::Eof => output = None,
             ChannelMsg::ExitStatus { exit_status } => {
                 exit = Some(ProcessExit::Code(exit_status as i32))
             }
@@ -113,7 +120,7 @@ async fn receive(
     }
     // The exit status can arrive before the last output, so it counts only after EOF.
     match exit {
-        Some(exit) if all_read => exit,
+        Some(exit) if output.is_none() => exit,
         _ => ProcessExit::Lost(connection.end.reason().await),
     }
 }

@@ -2,6 +2,7 @@
 
 mod channel;
 mod native;
+mod spare;
 mod stream;
 
 use std::future::pending;
@@ -73,7 +74,7 @@ impl HopConnection {
         };
         let jump = connection.jump_host.as_ref().and_then(Self::native);
         let opened = tokio::select! {
-            opened = connection.handle.channel_open_session() => opened,
+            opened = connection.open_session() => opened,
             never = pause_during_stalls(jump, timer, |_| pending()) => never,
         };
         match opened {

@@ -13,6 +13,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::spare::{OpenedChannel, SpareChannels};
 use super::{HopConnection, SshStream};
 use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
@@ -49,6 +50,7 @@ pub struct NativeConnection {
     /// Whether the login needed the user: a password, a code or a touch on a security key.
     pub needed_user: bool,
     shared: Arc<HandlerState>,
+    spare_channels: SpareChannels,
     /// Until the login is done, dropping this closes the stream, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
     _wide: Option<SemaphorePermit<'static>>,
@@ -120,6 +122,7 @@ impl NativeConnection {
                 end,
                 needed_user: false,
                 shared,
+                spare_channels: SpareChannels::default(),
                 unfinished,
                 _wide: wide,
             }),
@@ -132,6 +135,21 @@ impl NativeConnection {
 
     pub fn host_key(&self) -> &PublicKeyOrCertificate {
         self.shared.host_key.get().expect("the key exchange showed a key")
+    }
+
+    /// Only OpenSSH is asked for channels ahead of need, since a gateway may count each as a login.
+    pub(super) async fn open_session(self: &Arc<Self>) -> OpenedChannel {
+        let open = || {
+            let connection = self.clone();
+            tokio::spawn(async move { connection.handle.channel_open_session().await })
+        };
+        if self.release.is_some()
+            && !self.handle.is_closed()
+            && let Some(channel) = self.spare_channels.take(open).await
+        {
+            return Ok(channel);
+        }
+        self.handle.channel_open_session().await
     }
 
     /// Opens a stream through this jump host to the host of `options`.
