@@ -1,12 +1,14 @@
-//! Reads the environment variables that give defaults: the XDG folders, the inventory's path, and
-//! the variables of codex-toys. An empty variable counts as unset.
+//! Reads the environment variables that give defaults: the XDG folders, the inventory's path,
+//! `persist`, and the variables of codex-toys. An empty variable counts as unset.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{CommandResult, usage_error};
 use crate::inventory::HostSettings;
+use crate::protocol::LaunchSettings;
 
-/// The settings that codex-toys' variables give to SSH hosts.
+/// The settings that variables give to SSH hosts.
 pub fn remote_settings() -> CommandResult<HostSettings> {
     Ok(HostSettings {
         cwd: variable("CODEX_TOYS_REMOTE_CWD"),
@@ -15,15 +17,17 @@ pub fn remote_settings() -> CommandResult<HostSettings> {
         toybox_command: variable("CODEX_TOYS_TOYBOX_COMMAND"),
         codex_command: variable("CODEX_TOYS_REMOTE_CODEX_COMMAND"),
         codex_args: list_variable("CODEX_TOYS_REMOTE_CODEX_ARGS")?,
+        persist: persist()?,
         ..HostSettings::default()
     })
 }
 
-/// The settings that codex-toys' variables give to this machine.
+/// The settings that variables give to this machine.
 pub fn local_settings() -> CommandResult<HostSettings> {
     Ok(HostSettings {
         codex_command: variable("CODEX_TOYS_CODEX_COMMAND"),
         codex_args: list_variable("CODEX_TOYS_CODEX_ARGS")?,
+        persist: persist()?,
         ..HostSettings::default()
     })
 }
@@ -54,6 +58,13 @@ pub fn variables() -> impl Iterator<Item = (String, String)> {
 fn xdg_folder(name: &str, home: &Path, default: &str) -> PathBuf {
     let base = variable(name).map(PathBuf::from).filter(|path| path.is_absolute());
     base.unwrap_or_else(|| home.join(default)).join("codex-fleet")
+}
+
+fn persist() -> CommandResult<Option<Duration>> {
+    let persist = variable("CODEX_FLEET_PERSIST")
+        .map(|text| LaunchSettings::parse_persist(&text))
+        .transpose();
+    persist.map_err(|wanted| usage_error(format!("CODEX_FLEET_PERSIST must be {wanted}")))
 }
 
 fn list_variable(name: &str) -> CommandResult<Option<Vec<String>>> {

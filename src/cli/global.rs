@@ -13,6 +13,7 @@ use super::{CommandResult, completions};
 use crate::fleet::{BatchSize, FleetLimits};
 use crate::inventory::{HostSelection, HostSettings};
 use crate::protocol::ToyboxChoice;
+use crate::text::parse_duration;
 
 #[derive(Args, Clone)]
 pub struct GlobalOptions {
@@ -191,16 +192,6 @@ impl GlobalOptions {
             on_note: Some(super::output::write_stderr),
         })
     }
-}
-
-/// Parses `90`, `90s`, `1h30m` or `2d`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    let with_units = || {
-        let span = text.parse::<jiff::Span>().ok()?;
-        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
-    };
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.or_else(with_units).ok_or("a duration looks like 90s, 15m or 1h30m")
 }
 
 fn parse_toybox(text: &str) -> Result<ToyboxChoice, &'static str> {

@@ -6,7 +6,6 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::global::parse_duration;
 use super::input::PromptArgs;
 use super::output::table::{self, TableCell};
 use super::output::{EntryText, ResultPresentation};
@@ -22,7 +21,7 @@ use crate::protocol::deferred::{
     check_schedule_name, target_title,
 };
 use crate::protocol::{HintContext, Refetch, TurnSpec};
-use crate::text::{one_line, pluralize};
+use crate::text::{one_line, parse_duration, pluralize};
 
 /// Run a prompt again and again on the hosts, with no controller alive
 #[derive(clap::Args)]

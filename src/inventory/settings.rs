@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::{Host, HostName};
 use crate::protocol::{ApprovalPolicy, LaunchSettings, SandboxMode, ToyboxChoice, TurnOptions};
@@ -21,6 +22,7 @@ pub struct HostSettings {
     pub path_prepend: Option<Vec<String>>,
     pub env: BTreeMap<String, String>,
     pub inherit_env: Option<Vec<String>>,
+    pub persist: Option<Duration>,
     pub model: Option<String>,
     pub effort: Option<String>,
     pub sandbox: Option<SandboxMode>,
@@ -85,6 +87,7 @@ impl SettingsStack<'_> {
             path_prepend: self.strongest(|layer| &layer.path_prepend).unwrap_or_default(),
             env,
             inherit_env: self.strongest(|layer| &layer.inherit_env).unwrap_or_default(),
+            persist_ms: self.strongest(|layer| &layer.persist).map(|time| time.as_millis() as u64),
         };
         Host {
             name,

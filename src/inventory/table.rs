@@ -17,6 +17,7 @@ use super::error::quoted;
 use super::host::{check_name, ssh_route};
 use super::source::SourceFile;
 use super::{HostName, HostSettings, InventoryError};
+use crate::protocol::LaunchSettings;
 use crate::transport::HostRoute;
 use crate::transport::ssh::SshConfigSource;
 
@@ -117,6 +118,7 @@ impl InventoryTable {
                 settings.env = field.fields()?.map(TomlField::variable).collect::<Result<_, _>>()?
             }
             "inherit_env" => settings.inherit_env = Some(field.list(TomlField::variable_name)?),
+            "persist" => settings.persist = Some(field.persist()?),
             "model" => settings.model = Some(field.non_empty_text()?),
             "effort" => settings.effort = Some(field.non_empty_text()?),
             "sandbox" => settings.sandbox = Some(field.variant()?),
@@ -260,6 +262,13 @@ impl<'a> TomlField<'a> {
         count.ok_or_else(|| self.must_be(&format!("a whole number from 1 to {most}")))
     }
 
+    /// A number is seconds.
+    fn persist(self) -> Result<Duration, InventoryError> {
+        let text = self.integer().map(|seconds| seconds.to_string()).or_else(|| self.text().ok());
+        LaunchSettings::parse_persist(&text.unwrap_or_default())
+            .map_err(|wanted| self.must_be(wanted))
+    }
+
     fn integer(self) -> Option<i64> {
         let integer = self.value.get_ref().as_integer()?;
         i64::from_str_radix(integer.as_str(), integer.radix()).ok()
@@ -354,7 +363,7 @@ const SOURCE_KEYS: [&str; 4] = ["command", "timeout", "ssh", "connect"];
 
 const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command codex_command \
     codex_args path_prepend env inherit_env model effort sandbox approval_policy permissions slots \
-    notify vars disabled";
+    notify persist vars disabled";
 
 const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 

@@ -1,10 +1,14 @@
 //! Where and how a toybox is started on a host.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, FaultCode};
+
+const DEFAULT_PERSIST: Duration = Duration::from_mins(5);
+const LONGEST_PERSIST: Duration = Duration::from_hours(24);
 
 /// Flags of `codex` that its app-server rejects or ignores, each with what to do instead.
 const REFUSED_FLAGS: [(&[&str], &str); 9] = [
@@ -52,9 +56,24 @@ pub struct LaunchSettings {
     pub env: BTreeMap<String, String>,
     /// Variables to take from the account's interactive shell.
     pub inherit_env: Vec<String>,
+    /// Read it through [`Self::persist`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub persist_ms: Option<u64>,
 }
 
 impl LaunchSettings {
+    /// For how long what a command has started for this host is kept for the next. Zero keeps nothing.
+    pub fn persist(&self) -> Duration {
+        self.persist_ms.map_or(DEFAULT_PERSIST, Duration::from_millis)
+    }
+
+    /// The error completes "it must be".
+    pub fn parse_persist(text: &str) -> Result<Duration, &'static str> {
+        let persist = crate::text::parse_duration(text).ok();
+        let persist = persist.filter(|persist| *persist <= LONGEST_PERSIST);
+        persist.ok_or("a time of at most 24h, such as \"90s\" or \"5m\", or 0")
+    }
+
     /// Refuses an argument that would stop `codex app-server` from starting, or have no effect on it.
     pub fn check_codex_args(&self) -> Result<(), Fault> {
         // Another program that wraps Codex may give a short flag a meaning of its own.

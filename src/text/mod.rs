@@ -5,6 +5,8 @@ pub mod sheet;
 mod shell;
 mod terminal;
 
+use std::time::Duration;
+
 pub use secrets::{ends_in_private_key, mask_secrets};
 pub use shell::{quote, quote_all, quote_path};
 pub use terminal::{escape_controls, is_terminal_control, is_visible, one_line, printable};
@@ -59,8 +61,18 @@ pub fn format_bytes(bytes: u64) -> String {
     }
 }
 
+/// Parses `90`, `90s`, `1h30m` or `2d`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    let with_units = || {
+        let span = text.parse::<jiff::Span>().ok()?;
+        span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?.try_into().ok()
+    };
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(with_units).ok_or("a duration looks like 90s, 15m or 1h30m")
+}
+
 /// Formats a duration as `850ms`, `8.1s`, `2m 5s` or `2h`.
-pub fn format_duration(duration: std::time::Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     match duration.as_millis() {
         millis @ ..1000 => format!("{millis}ms"),
         millis @ ..10_000 => format!("{}s", (millis / 100) as f64 / 10.0),

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use toml::{Table, Value};
 
-use crate::host::{HostSet, TestHost};
+use crate::host::{HostSet, PERSIST_VARIABLE, TestHost};
 use crate::model::Model;
 use crate::paths::{self, quote};
 use crate::process::LiveProcess;
@@ -37,6 +37,8 @@ pub enum InstalledToybox {
 pub struct TestFleet {
     pub transport: TransportKind,
     pub toybox: InstalledToybox,
+    /// Whether `persist` has the users' default. Otherwise it is 0.
+    pub is_warm: bool,
     pub inventory: PathBuf,
     /// Where `codex-fleet` runs. Its journal is under `.local/state` in this home.
     pub controller: TestHost,
@@ -139,6 +141,13 @@ impl TestFleet {
         self.hosts.processes()
     }
 
+    /// The controller's helpers, which keep the connections of a warm fleet.
+    pub fn helpers(&self) -> Vec<LiveProcess> {
+        let mut processes = self.controller.processes();
+        processes.retain(|process| process.command.ends_with("codex-fleet helper"));
+        processes
+    }
+
     /// Asserts that every process on the hosts ends by itself.
     #[track_caller]
     pub fn wait_until_idle(&self) {
@@ -149,6 +158,9 @@ impl TestFleet {
     pub(crate) fn configure_controller(&self, controller: &TestHost) {
         controller.set_env("XDG_CONFIG_HOME", controller.home.join(".config"));
         controller.set_env("XDG_STATE_HOME", controller.home.join(".local/state"));
+        if self.is_warm {
+            controller.set_env(PERSIST_VARIABLE, "");
+        }
         let include = self.sshd.as_ref().map(|sshd| format!("Include {:?}\n", sshd.ssh_config));
         let config = controller.write(".ssh/config", include.unwrap_or_default());
         // OpenSSH finds ~/.ssh from the account and ignores HOME, so wrap it with -F. A later -F

@@ -11,6 +11,9 @@ use tempfile::TempDir;
 use crate::paths::{self, quote};
 use crate::process::{self, LiveProcess, MARKER};
 
+/// It is 0 on every host, so that a test can count connections and processes. A warm fleet empties it.
+pub(crate) const PERSIST_VARIABLE: &str = "CODEX_FLEET_PERSIST";
+
 /// `host1`, `host2` and so on, as a slice. Dropping the last clone ends every process on them,
 /// detached ones too, and removes their files.
 #[derive(Clone)]
@@ -160,6 +163,7 @@ impl TestHost {
         host.set_env("LANG", "C.UTF-8");
         // The target folder lies in this project's repository, which git must not find.
         host.set_env("GIT_CEILING_DIRECTORIES", folder);
+        host.set_env(PERSIST_VARIABLE, "0");
         host.set_shell("bash");
         host
     }

@@ -19,6 +19,7 @@ pub struct FleetBuilder {
     codex: &'static str,
     model: Option<&'static str>,
     relays: bool,
+    is_warm: bool,
     sshd: SshdBuilder,
 }
 
@@ -31,6 +32,7 @@ impl FleetBuilder {
             codex: CODEX,
             model: None,
             relays: false,
+            is_warm: std::env::var("TESTBED_PERSIST").is_ok_and(|value| value == "1"),
             sshd: Sshd::builder(),
         }
     }
@@ -53,6 +55,11 @@ impl FleetBuilder {
     /// Puts a [`Relay`] in front of each SSH host, for [`TestFleet::link`].
     pub fn relays(self) -> Self {
         Self { relays: true, ..self }
+    }
+
+    /// Leaves `persist` at the users' default, in place of 0. `TESTBED_PERSIST=1` does so for all fleets.
+    pub fn warm(self) -> Self {
+        Self { is_warm: true, ..self }
     }
 
     /// Settings for the SSH server.
@@ -86,6 +93,7 @@ impl FleetBuilder {
         let fleet = TestFleet {
             transport: self.transport,
             toybox: self.toybox,
+            is_warm: self.is_warm,
             inventory: hosts.folder().join("fleet.toml"),
             controller: laptop[0].clone(),
             relays,
