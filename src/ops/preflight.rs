@@ -167,6 +167,8 @@ impl PreflightRun {
             Ok(session) => session,
             Err(fault) => return self.check("app-server", Err(fault)),
         };
+        // For the checks of the provider and of the database.
+        connection.expect_launches(2);
         let codex = match ReadinessChecks::read(connection, &session, &host.turn).await {
             Ok(codex) => codex,
             Err(fault) => return self.check("app-server", Err(with_manual_check_hint(fault))),

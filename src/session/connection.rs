@@ -16,6 +16,7 @@ use super::dialect;
 use super::launch::{LaunchAction, LaunchFolder, LaunchPlan, PathSource, WantedToybox};
 use super::peer::RpcPeer;
 use super::process::{EXIT_GRACE, ExitObserver, ProcessSet};
+use super::ready_shells::ReadyShells;
 use super::rpc_session::{FirstCalls, RpcSession};
 use super::script::{self, ScriptOutput, ShellScript};
 use super::startup::{self, LaunchedShell, PendingLaunch};
@@ -49,6 +50,7 @@ struct ConnectionState {
     options: ConnectOptions,
     link: SharedOnce<HostLink>,
     session: SharedOnce<RpcSession>,
+    ready_shells: ReadyShells,
     /// These three are set by the first launch or handshake that reveals them.
     path: OnceLock<String>,
     workspace: OnceLock<String>,
@@ -67,6 +69,7 @@ impl HostConnection {
             options,
             link: SharedOnce(Mutex::default()),
             session: SharedOnce(Mutex::default()),
+            ready_shells: ReadyShells::default(),
             path: OnceLock::new(),
             workspace: OnceLock::new(),
             kind: OnceLock::new(),
@@ -145,7 +148,12 @@ impl HostConnection {
         if kind.get().is_some_and(|kind| *kind != ToyboxKind::Builtin) {
             return self.connect().await.map(|_| None);
         }
-        let open = self.open_if(&LaunchFolder::Workspace, WantedToybox::Builtin, &no_calls);
+        // Variables that one launch has set could change what the next one does.
+        let can_reuse_shell =
+            self.is_over_ssh() && launch.env.is_empty() && launch.inherit_env.is_empty();
+        let wanted =
+            if can_reuse_shell { WantedToybox::BuiltinOrStay } else { WantedToybox::Builtin };
+        let open = self.open_if(&LaunchFolder::Workspace, wanted, &no_calls);
         let open = open.map_ok(|(session, ())| session);
         match session.get(RpcSession::is_ended, open).await {
             Err(fault) if fault.code == FaultCode::Unsupported => Ok(None),
@@ -249,6 +257,20 @@ impl HostConnection {
         Ok(shell)
     }
 
+    /// Says that this many scripts, sessions or command shells are about to be started. Their shells
+    /// then start while the caller waits for something else. It does nothing before the first login.
+    pub fn expect_launches(&self, count: usize) {
+        let Some(link) = self.state.link.peek().filter(|_| self.is_over_ssh()) else { return };
+        for _ in self.state.ready_shells.count()..count {
+            let link = link.clone();
+            self.state.ready_shells.add(link.clone(), async move { link.shell().await });
+        }
+    }
+
+    fn is_over_ssh(&self) -> bool {
+        matches!(self.state.route, HostRoute::Ssh(_))
+    }
+
     /// Whether a detached process outlives the shell that started it, once that has been tried.
     pub(super) fn can_detach(&self) -> &OnceCell<bool> {
         &self.state.can_detach
@@ -284,11 +306,14 @@ impl HostConnection {
             dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
         let LaunchedShell { process, facts } =
             self.start(folder, LaunchAction::Serve { subcommand, wanted }).await?;
-        if wanted == WantedToybox::Builtin
+        if wanted != WantedToybox::Any
             && let Some(kind) = facts.kind
             && kind != ToyboxKind::Builtin
         {
             self.state.kind.get_or_init(|| kind);
+            if let (WantedToybox::BuiltinOrStay, Some(link)) = (wanted, self.state.link.peek()) {
+                self.state.ready_shells.add(link, std::future::ready(Ok(process)));
+            }
             return Err(Fault::new(FaultCode::Unsupported, "the host has no built-in toybox"));
         }
         let name = match facts.kind {
@@ -344,7 +369,13 @@ impl HostConnection {
                 .script();
 
         let limit = options.connect_timeout;
-        let process = clock::timeout(limit, Box::pin(link.shell())).await.map_err(|_| {
+        let shell = async {
+            match self.state.ready_shells.take().await {
+                Some(shell) => Ok(shell),
+                None => link.shell().await,
+            }
+        };
+        let process = clock::timeout(limit, Box::pin(shell)).await.map_err(|_| {
             self.state.link.take();
             let message = format!("the host opened no session in {limit:?}");
             Fault::new(FaultCode::ConnectTimeout, message)
@@ -416,6 +447,11 @@ impl<T: Clone> SharedOnce<T> {
                 made
             }
         }
+    }
+
+    /// The value, unless it is being made.
+    fn peek(&self) -> Option<T> {
+        self.0.try_lock().ok()?.as_ref()?.1.clone().ok()
     }
 
     fn take(&self) -> Option<T> {

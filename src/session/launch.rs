@@ -82,6 +82,8 @@ impl LaunchFolder {
 pub(super) enum WantedToybox {
     Any,
     Builtin,
+    /// The shell does not exit, and can run another launch script.
+    BuiltinOrStay,
 }
 
 /// The last step of the script, which is a function of `launch.sh`.
@@ -148,7 +150,11 @@ impl LaunchPlan<'_> {
         line(format!("cf_choose {choice} \"$HOME/{INSTALL_PATH}\" {}", quote(&own)));
         line(match self.action {
             LaunchAction::Serve { subcommand, wanted } => {
-                let wanted = if wanted == WantedToybox::Any { "any" } else { "builtin" };
+                let wanted = match wanted {
+                    WantedToybox::Any => "any",
+                    WantedToybox::Builtin => "builtin",
+                    WantedToybox::BuiltinOrStay => "builtin-or-stay",
+                };
                 let args = quote_all(app_server_args(&launch.codex_args));
                 let state = format!("cf_state=\"$HOME/{STATE_PATH}\"");
                 let sqlite = sqlite_home_functions();

@@ -2,6 +2,8 @@
 # The functions of the launch script. They run in the account's own environment, so every name
 # starts with cf_. launch.rs appends the lines that set cf_marker and call them.
 
+cf_origin=$PWD
+
 # Prints the marker, by which the controller finds the report, and then key and value pairs.
 cf_report() {
   printf '%s\0' "$cf_marker-stderr" >&2
@@ -113,10 +115,17 @@ cf_ready() {
 }
 
 # Runs the toybox with the subcommand $2, or Codex if there is no toybox. If $1 is `builtin`, runs
-# only the built-in toybox. The other arguments are for Codex.
+# only the built-in toybox; with `builtin-or-stay`, the shell otherwise reads another launch script.
+# The other arguments are for Codex.
 cf_serve() {
   cf_has "$cf_codex" || cf_fail codex "$cf_codex"
-  case $1:$cf_kind in builtin:none | builtin:codex-toys) cf_ready && exit ;; esac
+  case $1:$cf_kind in
+    builtin*:none | builtin*:codex-toys)
+      cf_ready
+      [ "$1" = builtin-or-stay ] && cd "$cf_origin" && return
+      exit
+      ;;
+  esac
   cf_subcommand=$2
   shift 2
   if [ "$cf_kind" = none ]; then

@@ -12,6 +12,7 @@ mod launch;
 mod meter;
 mod peer;
 mod process;
+mod ready_shells;
 mod report;
 mod rpc_session;
 mod script;

@@ -44,6 +44,8 @@ struct PeerState {
     listener: Option<mpsc::Sender<Box<RpcMessage>>>,
     early_messages: Vec<RpcMessage>,
     early_bytes: usize,
+    /// Gets the first notification in place of the listener.
+    first_wanted: Option<oneshot::Sender<RpcMessage>>,
     end_fault: Option<Fault>,
     stderr: BytesMut,
 }
@@ -55,6 +57,10 @@ impl PeerState {
         message: RpcMessage,
         size: usize,
     ) -> Option<(mpsc::Sender<Box<RpcMessage>>, RpcMessage)> {
+        let message = match self.first_wanted.take() {
+            Some(wanted) => wanted.send(message).err()?,
+            None => message,
+        };
         if let Some(listener) = &self.listener {
             return Some((listener.clone(), message));
         }
@@ -129,6 +135,17 @@ impl RpcPeer {
         }
         state.listener = state.end_fault.is_none().then_some(listener);
         messages
+    }
+
+    /// Takes the process's first notification, which no listener then gets.
+    pub fn take_first_notification(&self) -> oneshot::Receiver<RpcMessage> {
+        let (wanted, first) = oneshot::channel();
+        let mut state = self.state.lock().unwrap();
+        match state.early_messages.is_empty() {
+            true => state.first_wanted = Some(wanted),
+            false => drop(wanted.send(state.early_messages.remove(0))),
+        }
+        first
     }
 
     pub fn end_fault(&self) -> Option<Fault> {

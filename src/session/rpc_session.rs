@@ -245,7 +245,13 @@ impl RpcSession {
             return Ok((session, replies));
         }
         let params = json!({"clientInfo": client, "capabilities": {"appPassThrough": true}});
-        let initialize_reply: Value = peer.call(ToyboxInitialize.as_ref(), params).await?;
+        // Every toybox begins with the event `connected`, and the built-in one adds its reply to that.
+        let connected = peer.take_first_notification();
+        let greeting = async { connected.await.ok()?.params.get_mut("greeting").map(Value::take) };
+        let initialize_reply = tokio::select! {
+            Some(greeting) = greeting => greeting,
+            reply = peer.call::<Value>(ToyboxInitialize.as_ref(), params) => reply?,
+        };
         let methods = initialize_reply["capabilities"]["toyboxMethods"].clone();
         let dialect = ToyboxDialect(parse_reply(ToyboxInitialize.as_ref(), methods)?);
         let server = &initialize_reply["serverInfo"];

@@ -92,5 +92,5 @@ async fn relay(mut listener: CodexListener, outbox: ClientOutbox) {
         let wrapper = if message.id.is_some() { "app.request" } else { "app.notification" };
         outbox.notify(wrapper, json!({"message": message})).await;
     }
-    outbox.announce("appServer.closed").await;
+    outbox.announce("appServer.closed", None).await;
 }

@@ -109,7 +109,7 @@ fn parse<T: DeserializeOwned>(params: RawJson) -> Result<T, Fault> {
     serde_json::from_str(if params.get() == "null" { "{}" } else { params.get() }).map_err(invalid)
 }
 
-fn greeting() -> Value {
+pub(super) fn greeting() -> Value {
     let advertised = || ToyboxMethod::iter().filter(|method| method.get_str("effects").is_some());
     let describe = |method: ToyboxMethod| {
         json!({

@@ -14,9 +14,14 @@ impl ClientOutbox {
         self.send(rpc::request(None, method, params)).await;
     }
 
-    pub async fn announce(&self, kind: &str) {
+    /// `greeting` is the reply to `toybox.initialize`, which a client then need not wait for.
+    pub async fn announce(&self, kind: &str, greeting: Option<Value>) {
         let at = format!("{:.3}", jiff::Timestamp::now());
-        self.notify("toybox.event", json!({"event": {"type": kind, "at": at}})).await;
+        let mut params = json!({"event": {"type": kind, "at": at}});
+        if let Some(greeting) = greeting {
+            params["greeting"] = greeting;
+        }
+        self.notify("toybox.event", params).await;
     }
 
     pub async fn send(&self, line: Vec<u8>) {

@@ -51,7 +51,7 @@ async fn answer_all(
     // This restarts the timer after a reboot. A call that needs the timer reports any failure.
     let _ = super::queue::wake(&config);
     let toybox = ToyboxServer::new(config, outbox.clone());
-    outbox.announce("connected").await;
+    outbox.announce("connected", Some(super::methods::greeting())).await;
 
     let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], Vec::new(), LINE_LIMIT);
     let mut lines = FramedRead::new(input, codec);

@@ -88,6 +88,7 @@ impl TurnPipeline<'_> {
             || spec.workspace.setup.is_some()
             || spec.checks.verify.is_some()
             || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
+        self.host.expect_launches(may_have_children.into());
         let end_processes = async {
             let exits =
                 [&self.connection, &self.agent_connection].map(HostConnection::wait_for_exits);

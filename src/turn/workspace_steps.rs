@@ -83,6 +83,10 @@ impl<'a> TurnWorkspace<'a> {
             folder => folder,
         };
         let Self { connection, .. } = self;
+        if spec.source_to_check_out().is_some() || spec.worktree.is_some() {
+            // The worktree's shell, and then Codex and the shell that watches the checkout.
+            connection.expect_launches(3);
+        }
         let added = match (spec.source_to_check_out(), &spec.worktree) {
             (Some(source), _) => {
                 let cwd = spec.cwd.as_deref();

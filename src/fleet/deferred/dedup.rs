@@ -79,15 +79,20 @@ impl QueueDedup {
             connection.launch().check_codex_args()?;
         }
         let host = context.host.clone();
+        let identifies = self.purpose != QueuePurpose::Read || self.token.is_some();
+        if identifies {
+            connection.connect().await?;
+            connection.expect_launches(2);
+        }
         let queue = QueueClient::open(connection, self.mode).await?;
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
         // codex-toys creates the folder as it collects, but the journal needs its id first.
         let creates_folder =
             creates || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
-        let QueueIdentity { id, first } = match (self.purpose, self.token.as_deref()) {
-            (QueuePurpose::Read, None) => QueueIdentity::default(),
-            (_, token) => queue.identify(creates_folder, token, &ticket).await?,
+        let QueueIdentity { id, first } = match identifies {
+            true => queue.identify(creates_folder, self.token.as_deref(), &ticket).await?,
+            false => QueueIdentity::default(),
         };
         let other = first.filter(|first| *first != ticket);
         if let Some(first) = other.and_then(|other| self.first_outcomes.get(&other)) {

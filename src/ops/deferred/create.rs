@@ -242,7 +242,7 @@ impl QueueClient {
     /// `None` if the clocks agree within the tolerance.
     async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
         let before = Timestamp::now();
-        let output = self.connection.run(ShellScript::raw_shell("date +%s")).await?;
+        let output = self.connection.run(ShellScript::raw_shell("date +%s").at_once()).await?;
         let after = Timestamp::now();
         let host_time = host_time(output.text().lines().next())?;
         let least = host_time.duration_since(after);

@@ -90,7 +90,7 @@ impl QueueClient {
     /// codex-toys silently omits damaged files, and intents beyond its limit, from its list. This
     /// finds them in the folder and reads each one, since `read` accepts a file's name as an id.
     pub(super) async fn list_toys_queue(&self) -> Result<QueueListing, Fault> {
-        let script = self.script(&["op_names"]);
+        let script = self.script(&["op_names"]).at_once();
         let text = self.run_checked(script, "cannot list the queue's folder").await?;
         let mut lines = text.lines();
         let now = host_time(lines.next())?;

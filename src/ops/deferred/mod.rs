@@ -82,7 +82,7 @@ impl QueueClient {
         let missing = if creates_folder { "make" } else { "keep" };
         let call =
             ["op_identify", missing, &unique_name("queue"), token.unwrap_or_default(), ticket];
-        let output = self.connection.run(self.script(&call)).await?;
+        let output = self.connection.run(self.script(&call).at_once()).await?;
         let text = output.text();
         let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
         Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
