@@ -73,7 +73,7 @@ impl PoolClient {
         if shared.users > 1 {
             open.insert(key, SharedConnection { users: shared.users - 1, ..shared });
         } else {
-            self.closing.spawn(async move { shared.connection.wait_for_exits().await });
+            self.closing.spawn(async move { shared.connection.close().await });
         }
     }
 
@@ -87,7 +87,7 @@ impl PoolClient {
     /// Closes this client's connections, and waits for their processes to exit.
     pub async fn close(mut self) {
         for SharedConnection { connection, .. } in self.take_all().into_values() {
-            self.closing.spawn(async move { connection.wait_for_exits().await });
+            self.closing.spawn(async move { connection.close().await });
         }
         std::mem::take(&mut self.closing).join_all().await;
     }

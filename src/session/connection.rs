@@ -286,6 +286,20 @@ impl HostConnection {
         self.processes.has_started.load(Ordering::Relaxed)
     }
 
+    /// As [`Self::wait_for_exits`], for the end of a command. Over SSH, it saves the round trip of waiting
+    /// for a toybox that has only served runners. That one holds no thread, and exits when its stdin ends.
+    pub async fn close(&self) -> bool {
+        if self.is_over_ssh()
+            && self.processes.tracker.len() == 1
+            && let Some(session) = self.state.session.peek()
+            && session.has_only_served_runners()
+        {
+            session.close();
+            return true;
+        }
+        self.wait_for_exits().await
+    }
+
     /// Waits up to 10 s for dropped scripts and sessions to exit. Returns whether all did.
     pub async fn wait_for_exits(&self) -> bool {
         if self.turn.is_none() {

@@ -39,6 +39,8 @@ pub(super) struct RpcPeer {
 #[derive(Default)]
 struct PeerState {
     last_id: u64,
+    /// Whether any call has been other than a toybox's handshake or a call about a runner.
+    has_other_calls: bool,
     waiting: HashMap<u64, oneshot::Sender<Result<Option<RawJson>, Fault>>>,
     /// Messages are boxed because a channel allocates room for 32 at a time.
     listener: Option<mpsc::Sender<Box<RpcMessage>>>,
@@ -105,6 +107,8 @@ impl RpcPeer {
         if let Some(fault) = &state.end_fault {
             let _ = reply.send(Err(fault.clone()));
         } else {
+            state.has_other_calls |=
+                !method.starts_with("runner.") && method != "toybox.initialize";
             state.last_id += 1;
             let id = state.last_id;
             state.waiting.insert(id, reply);
@@ -146,6 +150,10 @@ impl RpcPeer {
             false => drop(wanted.send(state.early_messages.remove(0))),
         }
         first
+    }
+
+    pub fn has_other_calls(&self) -> bool {
+        self.state.lock().unwrap().has_other_calls
     }
 
     pub fn end_fault(&self) -> Option<Fault> {

@@ -216,6 +216,11 @@ impl RpcSession {
         self.0.peer.closing.is_cancelled()
     }
 
+    /// Whether this is a live built-in toybox that has been asked about nothing but runners.
+    pub(super) fn has_only_served_runners(&self) -> bool {
+        self.kind() == ToyboxKind::Builtin && !self.is_ended() && !self.0.peer.has_other_calls()
+    }
+
     /// Tells the process to end, even if clones of the session remain.
     pub fn close(&self) {
         self.0.peer.closing.cancel();
