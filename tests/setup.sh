@@ -92,6 +92,13 @@ cross_rust() {
     conda_package rust rustc '1.96.*' 'rust-std-aarch64-apple-darwin=1.96 rust-src=1.96'
 }
 
+# A peer of the benchmarks, which is published only as source. Building it takes several minutes.
+bssh() {
+    [ ! -x "$tools/bssh/bin/bssh" ] || return 0
+    echo "Building bssh from crates.io into $tools/bssh" >&2
+    cargo install --quiet --locked --root "$tools/bssh" --bin bssh bssh@2.2.3
+}
+
 fleet() {
     [ "$(uname)" = Linux ] || fail "the test fleet needs Linux" "run this in a Linux container or VM"
     system_packages cc:build-essential git:git pip3:python3-pip ssh:openssh-client \
@@ -150,6 +157,7 @@ dist-test)
     ;;
 bench)
     fleet /usr/bin/time:time rsync:rsync pdsh:pdsh clush:clustershell parallel-ssh:pssh ansible:ansible-core
+    bssh
     ;;
 *)
     fail "nothing to set up" "tests/setup.sh demo|test|lint|docker|macos|arm|bootstrap|dist-test|bench"

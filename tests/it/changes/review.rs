@@ -54,7 +54,7 @@ fn a_large_patch_is_not_shown_and_can_still_be_applied() {
     let here = clone(&fleet);
     turn(
         &fleet,
-        "run: seq 400000 >numbers; head -c 3000 /dev/urandom >binary; chmod +x README.md",
+        "run: seq 400000 >numbers; head -c 9M /dev/urandom >binary; chmod +x README.md",
         &[WRITE[0], WRITE[1], "--worktree"],
     )
     .ok();

@@ -54,8 +54,7 @@ fn main() -> ExitCode {
                 interrupt.wait();
                 bench::interrupt();
             });
-            print!("{}", bench.run());
-            Ok(())
+            return if bench.run() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
         }
         TestbedCommand::LightCodex { gate, .. } => {
             bench::fake_app_server(&gate).map_err(|error| error.to_string())

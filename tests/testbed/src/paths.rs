@@ -18,11 +18,13 @@ pub fn codex(release: &str) -> PathBuf {
 
 /// The path of a tool that `tests/setup.sh` fetched into `$TESTBED_TOOLS`, or else into `target/tools`.
 pub fn tool(name: &str) -> PathBuf {
-    let tools =
-        std::env::var_os("TESTBED_TOOLS").map_or_else(|| target().join("tools"), Into::into);
-    let path = tools.join(name);
+    let path = tools().join(name);
     path.canonicalize()
         .unwrap_or_else(|_| panic!("{} is missing; run `make setup`", path.display()))
+}
+
+pub(crate) fn tools() -> PathBuf {
+    std::env::var_os("TESTBED_TOOLS").map_or_else(|| target().join("tools"), Into::into)
 }
 
 /// The program under test, of the same build as this one.

@@ -81,7 +81,7 @@ pub(crate) fn stdout(command: &mut Command) -> String {
     stdout.strip_suffix('\n').unwrap_or(&stdout).to_owned()
 }
 
-fn pids() -> impl Iterator<Item = u32> {
+pub(crate) fn pids() -> impl Iterator<Item = u32> {
     let entries = std::fs::read_dir("/proc").expect("the test fleet needs Linux");
     entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
 }
@@ -93,6 +93,6 @@ fn parent_and_name(pid: u32) -> Option<(u32, String)> {
 }
 
 /// Empty for a process that has ended, or is another account's.
-fn read_proc_file(pid: u32, file: &str) -> Vec<u8> {
+pub(crate) fn read_proc_file(pid: u32, file: &str) -> Vec<u8> {
     std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()
 }

@@ -1,33 +1,26 @@
 //! The benchmark of `put`.
 
-use std::time::Duration;
-
-use super::BenchArgs;
 use super::measure::TimedCommand;
 use super::report::{BenchGoal, BenchReport};
-use crate::{FleetBuilder, InstalledToybox, TransportKind};
+use super::ssh_peers::{ConnectionState, under_xargs};
+use super::{BenchArgs, far_fleet};
+use crate::InstalledToybox;
 
 /// One file of random bytes, which no host has, over links with a round trip of 80 ms. The peer is an
 /// `scp` for each host, all at once. Each run must leave every host with the same bytes.
 pub fn put(bench: &BenchArgs, report: &mut BenchReport) {
     let hosts = bench.size(8, 2);
     let megabytes = bench.size(200, 20);
-    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::None).hosts(hosts);
-    let fleet = fleet.relays().start();
-    for host in fleet.hosts.iter() {
-        fleet.link(&host.name).set_delay(Duration::from_millis(40));
-    }
+    let fleet = far_fleet(hosts, InstalledToybox::None);
     let laptop = &fleet.controller;
     laptop.sh(&format!("head -c {megabytes}000000 /dev/urandom >data"));
-    laptop
-        .write("hosts", String::from_iter(fleet.hosts.iter().map(|host| host.name.clone() + "\n")));
 
-    let config = fleet.sshd().ssh_config.to_str().unwrap();
+    let state = ConnectionState::Warm;
     let copy = format!("{{}}:{}/{{}}/repo/data", fleet.hosts.folder().display());
-    let scp = ["xargs", "-a", "hosts", "-P32", "-I{}", "scp", "-q", "-F", config, "data", &copy];
+    let scp = ["scp", "-q", "-F", state.ssh_config(), "data", &copy];
     let commands = [
         TimedCommand::ours("codex-fleet", &fleet, &["--json", "put", "data", "data"]).all_ok(hosts),
-        TimedCommand::new("scp under xargs", &fleet, &scp),
+        under_xargs("scp", &fleet, state, &scp),
     ];
     let commands = commands.map(|command| {
         command.check(|_| {

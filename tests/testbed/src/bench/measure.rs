@@ -3,13 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
+use std::panic::AssertUnwindSafe;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::BenchArgs;
+use super::usage::{KeptProcesses, UsageMeter, megabytes, settle};
 use crate::{TestFleet, paths};
 
 /// A command on a fleet's controller.
@@ -19,6 +20,11 @@ pub(super) struct TimedCommand<'a> {
     words: Vec<OsString>,
     exit: i32,
     pause: Duration,
+    time_limit: Duration,
+    kept: KeptProcesses,
+    /// The least time from the end of one run to the start of the next.
+    rest: Duration,
+    last_end: Option<Instant>,
     before: Box<dyn Fn() + 'a>,
     checks: Vec<OutputCheck<'a>>,
 }
@@ -34,11 +40,27 @@ pub(super) struct Measurement {
     pub megabytes: f64,
 }
 
+impl Measurement {
+    /// Stands for work that has failed. Every figure that is computed from it is NaN too.
+    pub const FAILED: Self = Self { wall: f64::NAN, cpu: f64::NAN, megabytes: f64::NAN };
+
+    pub fn has_failed(&self) -> bool {
+        self.wall.is_nan()
+    }
+}
+
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// Ends the benchmarks before their next run, by a panic that takes their hosts down.
 pub fn interrupt() {
     INTERRUPTED.store(true, Ordering::Relaxed);
+}
+
+/// Returns `None` if the work panics, unless the benchmarks have been interrupted.
+pub(super) fn attempt<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let result = std::panic::catch_unwind(AssertUnwindSafe(work)).ok();
+    assert!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+    result
 }
 
 impl<'a> TimedCommand<'a> {
@@ -49,6 +71,10 @@ impl<'a> TimedCommand<'a> {
             words: words.iter().map(Into::into).collect(),
             exit: 0,
             pause: Duration::ZERO,
+            time_limit: Duration::from_mins(2),
+            kept: KeptProcesses::None,
+            rest: Duration::ZERO,
+            last_end: None,
             before: Box::new(|| {}),
             checks: Vec::new(),
         }
@@ -59,7 +85,26 @@ impl<'a> TimedCommand<'a> {
         let program = paths::codex_fleet();
         let start = [program.as_os_str(), "-i".as_ref(), fleet.inventory.as_os_str()];
         let words: Vec<_> = start.into_iter().chain(args.iter().map(OsStr::new)).collect();
-        Self::new(name, fleet, &words)
+        Self::new(name, fleet, &words).keeps(KeptProcesses::Ours)
+    }
+
+    /// Adds what these processes use to the command's own figures.
+    pub fn keeps(self, kept: KeptProcesses) -> Self {
+        Self { kept, ..self }
+    }
+
+    /// Runs in this folder of the controller's home.
+    pub fn in_folder(mut self, folder: &str) -> Self {
+        self.words.splice(..0, ["env", "-C", folder].map(OsString::from));
+        self
+    }
+
+    pub fn time_limit(self, time_limit: Duration) -> Self {
+        Self { time_limit, ..self }
+    }
+
+    pub fn rests(self, rest: Duration) -> Self {
+        Self { rest, ..self }
     }
 
     pub fn exits(self, exit: i32) -> Self {
@@ -89,15 +134,25 @@ impl<'a> TimedCommand<'a> {
         })
     }
 
+    /// Runs the command once. If it did not do the work, says why on stderr and returns `FAILED`.
     pub fn measure(&mut self) -> Measurement {
-        assert!(!INTERRUPTED.load(Ordering::Relaxed), "interrupted");
+        attempt(|| self.run()).unwrap_or(Measurement::FAILED)
+    }
+
+    fn run(&mut self) -> Measurement {
         (self.before)();
+        settle(self.fleet);
+        if let Some(last_end) = self.last_end {
+            std::thread::sleep(self.rest.saturating_sub(last_end.elapsed()));
+        }
         let controller = &self.fleet.controller;
-        let mut command = controller.command(paths::system("time"));
+        let mut command = controller.command("timeout");
+        command.args(["-k5", &self.time_limit.as_secs().to_string()]).arg(paths::system("time"));
         command.args(["--quiet", "--format=%U %S %M", "--output=usage"]).args(&self.words);
         command.stdin(Stdio::null()).stdout(Stdio::piped());
         command.stderr(File::create(controller.home.join("stderr")).unwrap());
 
+        let meter = UsageMeter::start(self.fleet, self.kept);
         let start = Instant::now();
         let mut child = command.spawn().unwrap();
         let mut pipe = child.stdout.take().unwrap();
@@ -109,6 +164,9 @@ impl<'a> TimedCommand<'a> {
         }
         let status = child.wait().unwrap();
         let wall = start.elapsed().as_secs_f64();
+        self.last_end = Some(Instant::now());
+        settle(self.fleet);
+        let (kept_cpu, kept_megabytes) = meter.finish();
 
         let name = &self.name;
         let stdout = String::from_utf8_lossy(&stdout);
@@ -118,25 +176,34 @@ impl<'a> TimedCommand<'a> {
             self.words,
             controller.read("stderr"),
         );
-        self.fleet.wait_until_idle();
         let usage = controller.read("usage");
         let usage: Vec<f64> =
             usage.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
         eprintln!("  {wall:8.3} s  {name}");
-        Measurement { wall, cpu: usage[0] + usage[1], megabytes: megabytes(usage[2]) }
+        Measurement {
+            wall,
+            cpu: usage[0] + usage[1] + kept_cpu,
+            megabytes: megabytes(usage[2]) + kept_megabytes,
+        }
     }
 }
 
-/// Runs the commands in rotation, and returns the medians of each, in their order.
-pub(super) fn compare(bench: &BenchArgs, commands: &mut [TimedCommand]) -> Vec<Measurement> {
+/// Runs the commands in rotation, after a round that is not counted, and returns the medians of each,
+/// in their order. A command that has failed is not run again.
+pub(super) fn compare(rounds: usize, commands: &mut [TimedCommand]) -> Vec<Measurement> {
     let count = commands.len();
     let mut samples = vec![Vec::new(); count];
-    for round in 0..=bench.rounds() {
+    for round in 0..=rounds {
         for index in (0..count).map(|place| (place + round) % count) {
-            samples[index].push(commands[index].measure());
+            if !samples[index].iter().any(Measurement::has_failed) {
+                samples[index].push(commands[index].measure());
+            }
         }
     }
     let medians = |samples: &Vec<Measurement>| {
+        if samples.iter().any(Measurement::has_failed) {
+            return Measurement::FAILED;
+        }
         let of =
             |figure: fn(&Measurement) -> f64| median(samples[1..].iter().map(figure).collect());
         Measurement {
@@ -164,10 +231,6 @@ pub(super) fn grows_by<'a>(
         let now = count();
         now == last.replace(now) + step
     }
-}
-
-pub(super) fn megabytes(kibibytes: f64) -> f64 {
-    kibibytes * 1024.0 / 1e6
 }
 
 fn median(mut figures: Vec<f64>) -> f64 {

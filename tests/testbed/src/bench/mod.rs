@@ -4,26 +4,37 @@
 //!
 //! Each benchmark starts a test fleet: real sshd and real Codex on loopback, and the scripted model.
 //! The hosts therefore share the cores with the controller, and their work is part of the wall time.
-//! Every measured command reads the same ssh_config, so all use curve25519-sha256 and one Ed25519 key,
-//! and none keeps a connection from one run to the next.
+//! Every measured command uses curve25519-sha256, where it can be told to, and one Ed25519 key. A host
+//! that is "80 ms away" is behind a relay, which delays everything but TCP's own handshake.
 //!
-//! After one warm-up round, the commands run in rotation, each round starting with the next one. The
-//! hosts are idle before each run. Figures are medians. Every run's output is checked, and one that did
-//! not do the whole work ends the benchmarks with an error. A missed goal does not.
+//! A **warm** command follows another: codex-fleet has its default `persist`, and OpenSSH has
+//! ControlPersist. For a **first** command nothing is kept. Rows are warm unless they say otherwise.
 //!
-//! CPU and memory are the controller's own, from GNU time. CPU is user and system time, with that of
-//! the `ssh` processes that it starts. Memory is the peak resident size of its largest single
-//! process, which favours the peers, since they have an `ssh` for each host too. A megabyte is 10⁶
-//! bytes. Each benchmark's function describes its work.
+//! After one round that is not counted, the commands run in rotation, each round starting with the next
+//! one. The hosts are quiet before each run, and where there are peers, a command rests for some seconds
+//! between its runs. Figures are medians. Every run's output is checked. A command that did not do the
+//! whole work is reported as failed, and the others go on; the exit status is then 1. A missed goal is
+//! only reported.
+//!
+//! CPU and memory are the controller's. CPU is the user and system time of the command and its children,
+//! and of what is kept for it: our helper, or OpenSSH's masters. Memory is the peak resident size of the
+//! command's largest process, which favours the peers, plus the peak of each kept process without the
+//! pages of its program. A megabyte is 10⁶ bytes. Each benchmark's function describes its work.
 
 mod files;
+mod large;
 mod light;
 mod measure;
 mod peers;
 mod report;
 mod scale;
 mod source;
+mod ssh_peers;
+mod sweep;
+mod usage;
 mod work;
+
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 pub use light::fake_app_server;
@@ -39,6 +50,9 @@ pub struct BenchArgs {
     /// Counted rounds
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// The least time between two runs of a command that has peers, in seconds
+    #[arg(long, default_value_t = 3)]
+    rest: u8,
     /// One round on a few hosts, to see that the benchmarks work; judges no goal
     #[arg(long, conflicts_with = "runs")]
     small: bool,
@@ -46,12 +60,22 @@ pub struct BenchArgs {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum BenchmarkName {
-    /// A trivial turn on 16 hosts, beside pdsh with `codex exec`
+    /// A trivial turn on 4 hosts that are 80 ms away, first and warm, beside `codex exec`
     Turn,
+    /// The same on 16 hosts with no delay
+    TurnNear,
+    /// A turn with a worktree and --verify on 4 hosts that have no toybox and are 80 ms away
+    Worktree,
+    /// A warm start, diff and empty collect, in round trips
+    WarmCalls,
     /// Preflight on 16 hosts, beside the codex-toys that CODEX_TOYS names
     Preflight,
-    /// `true` on 200 hosts, beside pdsh, ClusterShell, pssh and Ansible
+    /// `true` on 200 hosts, first and warm, beside pdsh and bssh
     Exec,
+    /// The same on 4 hosts that are 80 ms away
+    ExecFar,
+    /// `true` on 200 warm hosts, beside ClusterShell, pssh and Ansible
+    ExecOthers,
     /// 200 MB to 8 hosts that are 80 ms away, beside scp
     Put,
     /// 100 and 1,000 live sessions
@@ -72,20 +96,43 @@ enum BenchmarkName {
     From,
     /// An inventory of 10,000 hosts
     Inventory,
+    /// A call with 16 MiB of params
+    Params,
+    /// `job apply` of 245 MiB
+    Apply,
+    /// A trivial turn in a dirty checkout of 100,000 files
+    Dirty,
+    /// Commands, MCP tools and the dashboard's views, on 2 hosts and on 20
+    SweepHosts,
+    /// The same, with 30 jobs in the journal and with 300
+    SweepJobs,
+    /// The same, on a job of 20 tasks and of 200
+    SweepTasks,
+    /// The same, on a transcript of 2,000 pieces and of 20,000
+    SweepTranscript,
+    /// The same, on a patch of 200 files and of 2,000
+    SweepPatch,
+    /// The same, on a queue of 500 intents and of 5,000
+    SweepQueue,
 }
 
 impl BenchArgs {
-    /// Gives the report, in Markdown. Progress goes to stderr.
-    pub fn run(&self) -> String {
-        let mut report = BenchReport::new(self);
+    /// Prints the report in Markdown, and progress on stderr. Returns whether all the work was done.
+    pub fn run(&self) -> bool {
+        let mut report = BenchReport::start(self);
         for name in
             if self.names.is_empty() { BenchmarkName::value_variants() } else { &self.names }
         {
             eprintln!("{name:?}");
             let benchmark = match name {
-                BenchmarkName::Turn => peers::turn,
+                BenchmarkName::Turn => peers::turn_far,
+                BenchmarkName::TurnNear => peers::turn_near,
+                BenchmarkName::Worktree => peers::worktree,
+                BenchmarkName::WarmCalls => peers::warm_calls,
                 BenchmarkName::Preflight => peers::preflight,
-                BenchmarkName::Exec => peers::exec,
+                BenchmarkName::Exec => peers::exec_many,
+                BenchmarkName::ExecFar => peers::exec_far,
+                BenchmarkName::ExecOthers => peers::exec_others,
                 BenchmarkName::Put => files::put,
                 BenchmarkName::Sessions => scale::sessions,
                 BenchmarkName::Flood => scale::flood,
@@ -96,10 +143,24 @@ impl BenchArgs {
                 BenchmarkName::Rebalance => work::rebalance,
                 BenchmarkName::From => source::from,
                 BenchmarkName::Inventory => scale::inventory,
+                BenchmarkName::Params => large::params,
+                BenchmarkName::Apply => large::apply,
+                BenchmarkName::Dirty => large::dirty_checkout,
+                BenchmarkName::SweepHosts => sweep::hosts,
+                BenchmarkName::SweepJobs => sweep::jobs,
+                BenchmarkName::SweepTasks => sweep::tasks,
+                BenchmarkName::SweepTranscript => sweep::transcript,
+                BenchmarkName::SweepPatch => sweep::patch,
+                BenchmarkName::SweepQueue => sweep::queue,
             };
-            benchmark(self, &mut report);
+            let start = Instant::now();
+            if measure::attempt(|| benchmark(self, &mut report)).is_none() {
+                report.failures.push(format!("{name:?}"));
+            }
+            eprintln!("{name:?} took {:.0?}", start.elapsed());
         }
-        report.to_string()
+        report.finish();
+        report.failures.is_empty()
     }
 
     fn size(&self, full: usize, small: usize) -> usize {
@@ -109,13 +170,42 @@ impl BenchArgs {
     fn rounds(&self) -> usize {
         self.size(self.runs.into(), 1)
     }
+
+    fn rest(&self) -> Duration {
+        Duration::from_secs(self.size(self.rest.into(), 0) as u64)
+    }
 }
 
+const ROUND_TRIP: Duration = Duration::from_millis(80);
+
 fn fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
+    start(FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts))
+}
+
+/// Hosts that are [`ROUND_TRIP`] away.
+fn far_fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
+    let fleet = start(FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts).relays());
+    set_round_trip(&fleet, ROUND_TRIP);
+    fleet
+}
+
+fn start(fleet: FleetBuilder) -> TestFleet {
     // One sshd plays all the hosts, so its limit on handshakes must not count them together.
     let sshd = Sshd::builder().config("MaxStartups 2000\nLoginGraceTime 0");
-    let fleet = FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts).sshd(sshd).start();
+    let fleet = fleet.sshd(sshd).start();
+    fleet.controller.set_env("CODEX_FLEET_PERSIST", "");
     // Measured commands are given -F, so that none pays for the wrapper script around `ssh`.
     fleet.controller.sh("mkdir wrapped && mv bin/ssh wrapped");
+    ssh_peers::configure(&fleet);
     fleet
+}
+
+fn set_round_trip(fleet: &TestFleet, time: Duration) {
+    fleet.hosts.iter().for_each(|host| fleet.link(&host.name).set_delay(time / 2));
+}
+
+/// Closes all that codex-fleet keeps, so that its next command is a first one.
+fn disconnect(fleet: &TestFleet) {
+    fleet.run(["disconnect"]);
+    fleet.wait_until_idle();
 }

@@ -12,24 +12,23 @@ use super::report::{BenchGoal, BenchReport};
 use super::{BenchArgs, fleet};
 use crate::{InstalledToybox, TestFleet, paths};
 
-const MEMORY: BenchGoal = BenchGoal::UnderMegabytes(250.0);
-
-/// A waited turn on every host at once, over real SSH, with the light stand-in for Codex and outside
+/// A first command, run once: a waited turn on every host at once, over real SSH, with the light stand-in for Codex and outside
 /// any repository. No turn gets past its first delta until all are live. Each then sends 100 deltas
 /// of 20 bytes with no pause, and `--jsonl` must print them all. The time for each host is the wall
 /// time over their number.
 pub fn sessions(bench: &BenchArgs, report: &mut BenchReport) {
     const DELTAS: usize = 100;
     let [few, many] = [bench.size(100, 3), bench.size(1000, 30)];
-    let fleets = [few, many].map(fake_codex_fleet);
-    let commands = fleets.iter().map(|fleet| {
-        let hosts = fleet.hosts.len();
-        streaming(&format!("{hosts} hosts"), fleet, DELTAS, 20)
-            .before(|| open_gate_when_all_are_live(fleet))
-            .check(move |stdout| events(stdout, "delta").count() == hosts * DELTAS)
+    let times = [few, many].map(|hosts| {
+        let fleet = fake_codex_fleet(hosts);
+        let command = streaming(&format!("{hosts} hosts"), &fleet, DELTAS, 20)
+            .time_limit(Duration::from_mins(10))
+            .before(|| open_gate_when_all_are_live(&fleet))
+            .check(|stdout| events(stdout, "delta").count() == hosts * DELTAS);
+        report.once("live sessions, streaming", command)
     });
-    let times = report.compare(bench, "live sessions, streaming", commands.collect());
-    report.goal(&format!("{many} live sessions: memory"), times[1].megabytes, MEMORY);
+    let goal = BenchGoal::UnderMegabytes(125.0);
+    report.goal(&format!("{many} live sessions: memory"), times[1].megabytes, goal);
     let ratio = (times[1].wall / many as f64) / (times[0].wall / few as f64);
     let what = format!("{many} live sessions: time for each host against that at {few}");
     report.goal(&what, ratio, BenchGoal::AtMost(1.2));
@@ -52,7 +51,7 @@ pub fn flood(bench: &BenchArgs, report: &mut BenchReport) {
     };
     let peaks =
         report.compare(bench, "a host that floods", vec![endless, turn(little), turn(much)]);
-    report.goal("endless output: memory", peaks[0].megabytes, MEMORY);
+    report.goal("endless output: memory", peaks[0].megabytes, BenchGoal::UnderMegabytes(250.0));
     let what = format!("a slow stdout: memory for {much} MB of deltas against {little} MB");
     report.goal(&what, peaks[2].megabytes / peaks[1].megabytes, BenchGoal::AtMost(1.2));
 }
@@ -86,11 +85,16 @@ pub fn inventory(bench: &BenchArgs, report: &mut BenchReport) {
 
 fn fake_codex_fleet(hosts: usize) -> TestFleet {
     let fleet = fleet(hosts, InstalledToybox::None);
-    let program = paths::testbed();
-    let gate = gate(&fleet);
-    let codex = format!("codex_command = {program:?}\ncodex_args = ['light-codex', {gate:?}]");
-    fleet.configure(&format!("[defaults]\ncwd = '~'\n{codex}"));
+    use_fake_codex(&fleet);
+    fleet.configure("[defaults]\ncwd = '~'");
     fleet
+}
+
+pub(super) fn use_fake_codex(fleet: &TestFleet) {
+    let program = paths::testbed();
+    let gate = gate(fleet);
+    let codex = format!("codex_command = {program:?}\ncodex_args = ['light-codex', {gate:?}]");
+    fleet.configure(&format!("[defaults]\n{codex}"));
 }
 
 fn streaming<'a>(name: &str, fleet: &'a TestFleet, deltas: usize, size: usize) -> TimedCommand<'a> {

@@ -1,12 +1,12 @@
 //! The benchmarks of `--from`.
 
 use std::cell::{Cell, RefCell};
-use std::time::Duration;
 
-use super::BenchArgs;
 use super::measure::{TimedCommand, results};
 use super::report::{BenchGoal, BenchReport};
-use crate::{FleetBuilder, InstalledToybox, TestFleet, TransportKind};
+use super::ssh_peers::{ConnectionState, under_xargs};
+use super::{BenchArgs, far_fleet};
+use crate::{InstalledToybox, TestFleet};
 
 /// Names the repository to clone, as a URL or a path. A judged run needs at least 10,000 files in it.
 const REPOSITORY: &str = "BENCH_REPOSITORY";
@@ -32,18 +32,16 @@ pub fn from(bench: &BenchArgs, report: &mut BenchReport) {
         let why = format!("`{REPOSITORY}` names no repository");
         return goals.iter().for_each(|(what, goal)| report.not_run(what, *goal, &why));
     };
-    let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin).hosts(hosts);
-    let fleet = &fleet.relays().start();
+    let fleet = &far_fleet(hosts, InstalledToybox::Builtin);
     let laptop = &fleet.controller;
     laptop.set_env(REPOSITORY, repository);
     laptop.sh(&format!("git clone -q --no-local --single-branch \"${REPOSITORY}\" project"));
     let files: usize = laptop.sh("git -C project ls-files | wc -l").parse().unwrap();
     assert!(bench.small || files >= 10_000, "{REPOSITORY} has only {files} files");
     laptop.sh("cd project; echo 0 >edited; git add edited; git -c user.name=Test -c user.email=test@example.com commit -qm Edit");
-    laptop
-        .write("hosts", String::from_iter(fleet.hosts.iter().map(|host| host.name.clone() + "\n")));
-    for host in fleet.hosts.iter() {
-        fleet.link(&host.name).set_delay(Duration::from_millis(40));
+    let state = ConnectionState::Warm;
+    for variable in ["GIT_SSH_COMMAND", "RSYNC_RSH"] {
+        laptop.set_env(variable, format!("ssh {}", state.ssh_options()));
     }
 
     let edits = &Cell::new(0);
@@ -68,16 +66,13 @@ pub fn from(bench: &BenchArgs, report: &mut BenchReport) {
         })
     };
     let on_hosts = |script: &str| Vec::from_iter(fleet.hosts.iter().map(|host| host.sh(script)));
-    let in_parallel = |name: &str, words: &[&str]| {
-        let xargs = ["xargs", "-a", "hosts", "-P32", "-I{}"];
-        TimedCommand::new(name, fleet, &[&xargs[..], words].concat())
-    };
+    let in_parallel = |name: &str, words: &[&str]| under_xargs(name, fleet, state, words);
     let home = format!("{{}}:{}/{{}}", fleet.hosts.folder().display());
 
     let target = format!("{home}/pushed");
     let push = in_parallel(
-        "git push under xargs",
-        &["git", "-C", "project", "push", "-q", &target, "HEAD:refs/heads/sent"],
+        "git push",
+        &["git", "--git-dir=project/.git", "push", "-q", &target, "HEAD:refs/heads/sent"],
     )
     .before(|| drop(on_hosts("rm -rf pushed; git init -q --bare pushed")))
     .check(|_| on_hosts("git -C pushed show sent:edited") == vec!["0"; hosts]);
@@ -94,7 +89,7 @@ pub fn from(bench: &BenchArgs, report: &mut BenchReport) {
     };
     let rsync_traffic = Cell::new(0.0);
     let target = format!("{home}/synced/");
-    let rsync = in_parallel("rsync under xargs", &["rsync", "-a", "--delete", "project/", &target]);
+    let rsync = in_parallel("rsync", &["rsync", "-a", "--delete", "project/", &target]);
     let rsync = rsync.before(edit).check(|_| {
         rsync_traffic.set(traffic());
         on_hosts("tail -n 1 synced/edited") == vec![edits.get().to_string(); hosts]

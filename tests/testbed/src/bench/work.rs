@@ -1,11 +1,13 @@
 //! Benchmarks of many turns, of long queues, and of the memory that our processes hold on a host.
 
 use std::collections::BinaryHeap;
+use std::time::Duration;
 
-use super::measure::{TimedCommand, megabytes, results};
+use super::measure::{TimedCommand, results};
 use super::report::{BenchGoal, BenchReport};
-use super::{BenchArgs, fleet};
-use crate::{InstalledToybox, LiveProcess, TestFleet, eventually, paths};
+use super::usage::{KeptProcesses, memory};
+use super::{BenchArgs, disconnect, fleet};
+use crate::{InstalledToybox, TestFleet, eventually, paths};
 
 /// Ten fan-outs in a row over 20 hosts, half of which have the built-in toybox, each with a prompt of
 /// its own. A turn counts if its result is `ok` with its own answer, and the model had it just once.
@@ -35,14 +37,15 @@ pub fn once(bench: &BenchArgs, report: &mut BenchReport) {
 }
 
 /// One host with the built-in toybox runs one intent, with an answer of 1,000 bytes, whose files are
-/// then copied under other ids. Each run starts with no cursor on the host and an empty journal, and
-/// must bring every intent with its answer.
+/// then copied under other ids. Each run is a first command, with no cursor on the host and an empty
+/// journal, and must bring every intent with its answer.
 pub fn collect(bench: &BenchArgs, report: &mut BenchReport) {
     let [few, many] = [bench.size(1000, 10), bench.size(10_000, 100)];
     let fleets = [few, many].map(|intents| (finished_queue(intents), intents));
     let commands = fleets.iter().map(|(fleet, intents)| {
         TimedCommand::ours(&format!("{intents} intents"), fleet, &["--json", "deferred", "collect"])
             .before(|| {
+                disconnect(fleet);
                 fleet.hosts[0].sh(&format!("rm -rf {QUEUE}/collect-cursors"));
                 fleet.controller.sh("rm -rf .local/state");
             })
@@ -57,9 +60,11 @@ pub fn collect(bench: &BenchArgs, report: &mut BenchReport) {
             })
     });
     let times = report.compare(bench, "collecting a host's queue", commands.collect());
-    report.goal(&format!("collecting {many} intents"), times[1].wall, BenchGoal::UnderSeconds(2.0));
+    let work = format!("collecting {many} intents");
+    report.goal(&format!("{work}: time"), times[1].wall, BenchGoal::UnderSeconds(1.0));
+    report.goal(&format!("{work}: memory"), times[1].megabytes, BenchGoal::UnderMegabytes(80.0));
     let ratio = (times[1].wall / many as f64) / (times[0].wall / few as f64);
-    let what = format!("collecting {many} intents: time for each against that at {few}");
+    let what = format!("{work}: time for each against that at {few}");
     report.goal(&what, ratio, BenchGoal::AtMost(1.0));
 }
 
@@ -68,7 +73,7 @@ pub fn collect(bench: &BenchArgs, report: &mut BenchReport) {
 pub fn resident(_: &BenchArgs, report: &mut BenchReport) {
     const GOAL: BenchGoal = BenchGoal::UnderMegabytes(15.0);
     const OWN: &str = "the same, less the program's own pages, which all of them share";
-    let fleet = fleet(1, InstalledToybox::Builtin);
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let alone = || {
         let mut ours = Vec::new();
         eventually("one process of ours is left", || {
@@ -76,7 +81,7 @@ pub fn resident(_: &BenchArgs, report: &mut BenchReport) {
             ours.retain(|process| process.command.contains("codex-fleet toybox"));
             matches!(&ours[..], [one] if !one.command.contains("toybox serve"))
         });
-        [memory(&ours[0], "VmHWM:"), memory(&ours[0], "RssAnon:")]
+        ["VmHWM:", "RssAnon:"].map(|field| memory(ours[0].pid, field))
     };
 
     fleet.run(["turn", "run", "stream: 1000\nrun: true\ngate: held"]).ok();
@@ -84,7 +89,7 @@ pub fn resident(_: &BenchArgs, report: &mut BenchReport) {
     let [runner, own] = alone();
     let codex =
         fleet.processes().into_iter().find(|process| process.command.ends_with("app-server"));
-    let codex = memory(&codex.expect("Codex is running"), "VmHWM:");
+    let codex = memory(codex.expect("Codex is running").pid, "VmHWM:");
     report.goal(&format!("a runner's memory, beside Codex's {codex:.0} MB"), runner, GOAL);
     report.goal(OWN, own, GOAL);
     fleet.model.release("held");
@@ -117,16 +122,16 @@ pub fn schedule(bench: &BenchArgs, report: &mut BenchReport) {
     // Codex's first start in a home is slower than the rest.
     fleet.run(["turn", "run", "say: warm", "--wait"]).ok();
     let args = ["--json", "turn", "run", "--tasks", "tasks.jsonl", "--wait"];
-    let sample = TimedCommand::ours("codex-fleet, one run", &fleet, &args)
+    let command = TimedCommand::ours("codex-fleet", &fleet, &args)
+        .time_limit(LIST_TIME_LIMIT)
         .all_ok(tasks)
-        .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1))
-        .measure();
+        .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1));
 
     let ideal = lengths.iter().sum::<usize>() as f64 / (hosts * SLOTS) as f64 / 1e3;
     let in_order = in_order(&lengths, hosts * SLOTS) as f64 / 1e3 / ideal;
     let [least, most] = [1.0, 5.0].map(|times| times * shortest as f64 / 1e3);
     let work = format!("{tasks} tasks of {least} to {most} s on {hosts} hosts with {SLOTS} slots");
-    report.figure(&work, "codex-fleet, one run", sample);
+    let sample = report.once(&work, command);
     let what = format!("{work}: time against the ideal {ideal:.1} s (in order: {in_order:.2}×)");
     report.goal(&what, sample.wall / ideal, BenchGoal::AtMost(SCHEDULE_GOAL));
 }
@@ -156,11 +161,12 @@ pub fn rebalance(bench: &BenchArgs, report: &mut BenchReport) {
         let [program, inventory] =
             [paths::codex_fleet(), fleet.inventory.clone()].map(|path| path.display().to_string());
         let words = ["sh", "-c", line, "sh", &program, "-i", &inventory, "--json"];
-        let sample = TimedCommand::new(name, &fleet, &words)
+        let command = TimedCommand::new(name, &fleet, &words)
+            .keeps(KeptProcesses::Ours)
+            .time_limit(LIST_TIME_LIMIT)
             .all_ok(tasks)
-            .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1))
-            .measure();
-        report.figure(&work, name, sample);
+            .check(|_| prompts.iter().all(|prompt| fleet.model.count(prompt) == 1));
+        let sample = report.once(&work, command);
         let what = format!("{work}, by `{name}`: time against the ideal {ideal:.1} s");
         report.goal(&what, sample.wall / ideal, BenchGoal::AtMost(SCHEDULE_GOAL));
     }
@@ -181,14 +187,15 @@ fn in_order(lengths: &[usize], slots: usize) -> usize {
 }
 
 const SCHEDULE_GOAL: f64 = 1.15;
+const LIST_TIME_LIMIT: Duration = Duration::from_mins(20);
 const QUEUE: &str = "repo/.codex/workspace/local/deferred";
 
-fn finished_queue(intents: usize) -> TestFleet {
+pub(super) fn finished_queue(intents: usize) -> TestFleet {
     const FIRST: &str = "intent-00000";
     let fleet = fleet(1, InstalledToybox::Builtin);
     fleet.run(["deferred", "create", "huge: 1000", "--id", FIRST]).ok();
     fleet.model.wait_for_turns(1);
-    fleet.wait_until_idle();
+    disconnect(&fleet);
     let first = |folder| {
         let mut files = fleet.hosts[0].home.join(QUEUE).join(folder).read_dir().unwrap();
         files.next().expect("the intent has run").unwrap().path()
@@ -207,12 +214,6 @@ fn finished_queue(intents: usize) -> TestFleet {
         }
     }
     fleet
-}
-
-fn memory(process: &LiveProcess, field: &str) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid)).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    megabytes(line.trim_end_matches("kB").trim().parse().unwrap())
 }
 
 #[test]
