@@ -36,8 +36,13 @@ remote_git() {
 fetch_commit() {
   incoming=refs/holds/$hold/incoming${scratch##*.}
   fetch() { remote_git fetch --progress --no-recurse-submodules --no-write-fetch-head --update-shallow "$@"; }
-  # The fetch also fails if another one is writing the same tag, and then the commit has still come.
-  fetch ${3:+"$3"} -- "$1" "+$2:$incoming" || :
+  # The exit status says little: a fetch also fails if another one is writing the same tag, and then the
+  # commit has still come. It is repeated if it has met the half-written entry of another task's worktree.
+  for pause in 0.1 0.5 2; do
+    fetch ${3:+"$3"} -- "$1" "+$2:$incoming" 2>&1 | tee "$scratch/fetch.log" >&2
+    grep -q '^fatal: bad object worktrees/' "$scratch/fetch.log" || break
+    sleep "$pause"
+  done
   if ! found=$(git rev-parse -q --verify "$incoming^{commit}"); then
     # A short id cannot be asked for, and some servers give only what a branch names.
     case $2 in *[!0-9a-f]*) return 1 ;; esac
