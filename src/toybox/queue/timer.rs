@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
+use tokio_util::task::TaskTracker;
 
 use super::LocalQueue;
 use super::attempt::RunStage;
@@ -55,6 +56,7 @@ struct QueueTimer {
     entries: HashMap<String, TimerEntry>,
     /// The next time of each schedule.
     schedules: HashMap<String, Timestamp>,
+    prunes: TaskTracker,
 }
 
 /// Tells from a folder's mtime whether it must be listed again.
@@ -83,8 +85,13 @@ pub async fn wait(config: ToyboxConfig, environment: TimerEnvironment) -> Result
     };
     // On a full disk the timer must still run. A service then uses what an earlier timer stored.
     let _ = store.record_environment(&environment);
-    let mut timer =
-        QueueTimer { config, store, entries: HashMap::new(), schedules: HashMap::new() };
+    let mut timer = QueueTimer {
+        config,
+        store,
+        entries: HashMap::new(),
+        schedules: HashMap::new(),
+        prunes: TaskTracker::new(),
+    };
     // A run scheduled while we hold the lock starts no timer, so check again after each unlock.
     while !is_replaced() && timer.store.has_work()? {
         if lock_file.try_lock().is_err() {
@@ -94,6 +101,9 @@ pub async fn wait(config: ToyboxConfig, environment: TimerEnvironment) -> Result
         timer.serve(is_replaced).await?;
         lock_file.unlock().map_err(|error| Fault::storage(&timer.store.runs.0, error))?;
     }
+    // A prune removes the intents first, so no later one would find the worktrees that this one left.
+    timer.prunes.close();
+    timer.prunes.wait().await;
     Ok(())
 }
 
@@ -158,7 +168,7 @@ impl QueueTimer {
             if self.entries.is_empty() && self.schedules.is_empty() {
                 break;
             } else if !self.schedules.is_empty() && is_time_again(&mut pruned_at, PRUNE_INTERVAL) {
-                tokio::spawn(prune_old_runs(self.config.clone()));
+                self.prunes.spawn(prune_old_runs(self.config.clone()));
             }
             tokio::time::sleep(TICK).await;
         }
