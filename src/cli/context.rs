@@ -147,6 +147,21 @@ impl CommandContext {
         presentation: ResultPresentation<T>,
         work: impl AsyncFnOnce(Fleet) -> CommandResult<FleetReport<T>>,
     ) -> CommandResult {
+        let work_ended = CancellationToken::new();
+        let (fleet, printing) = self.start_printing(presentation, work_ended.clone());
+        let end_guard = work_ended.drop_guard();
+        let report = Box::pin(work(fleet)).await;
+        drop(end_guard);
+        let printer = printing.await.expect("the printer does not panic");
+        Ok(printer.finish(&report?, self.interrupt.is_cancelled()))
+    }
+
+    /// Returns a fleet whose events are printed until `work_ended`, and the task that prints them.
+    fn start_printing<T: HostResult>(
+        &self,
+        presentation: ResultPresentation<T>,
+        work_ended: CancellationToken,
+    ) -> (Fleet, tokio::task::JoinHandle<EventPrinter<T>>) {
         self.shutdown.listen(&self.interrupt, &self.screen);
         let (sender, events) = mpsc::channel(64);
         let format = self.global.format();
@@ -154,16 +169,10 @@ impl CommandContext {
         let fleet = Fleet { events: Some(sender), streaming, ..self.fleet() };
         let printer =
             EventPrinter::new(presentation, self.hint_context(), format, self.screen.clone());
-        let work_ended = CancellationToken::new();
-        let printing = printer.print_events(events, work_ended.clone(), fleet.cancel.clone());
+        let printing = printer.print_events(events, work_ended, fleet.cancel.clone());
         // A write can block, so printing has its own thread and cannot delay the work or Ctrl-C.
         let runtime = tokio::runtime::Handle::current();
-        let printing = tokio::task::spawn_blocking(move || runtime.block_on(printing));
-        let end_guard = work_ended.drop_guard();
-        let report = Box::pin(work(fleet)).await;
-        drop(end_guard);
-        let printer = printing.await.expect("the printer does not panic");
-        Ok(printer.finish(&report?, self.interrupt.is_cancelled()))
+        (fleet, tokio::task::spawn_blocking(move || runtime.block_on(printing)))
     }
 
     /// Runs `operation` on each selected host. With `--dry-run`, prints "would `action`" instead.
@@ -172,7 +181,7 @@ impl CommandContext {
         action: &str,
         default_timeout: Option<Duration>,
         presentation: ResultPresentation<T>,
-        operation: impl Fn(WorkContext) -> F,
+        operation: impl Fn(WorkContext) -> F + Sync,
     ) -> CommandResult
     where
         F: Future<Output = Result<Outcome<T>, Fault>> + Send + 'static,

@@ -103,7 +103,7 @@ impl Fleet {
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
-        start_work: impl Fn(WorkContext) -> F,
+        start_work: impl Fn(WorkContext) -> F + Sync,
     ) -> FleetReport<T> {
         let items = (0..hosts.len()).map(WorkItem::pinned).collect();
         let hosts = hosts.iter().cloned().map(Arc::new).collect();
@@ -125,7 +125,7 @@ impl Fleet {
         &self,
         hosts: &[Host],
         default_timeout: Option<Duration>,
-        start_work: impl Fn(WorkContext) -> F,
+        start_work: impl Fn(WorkContext) -> F + Sync,
     ) -> (FleetReport<()>, Vec<Option<T>>) {
         let (sender, mut received) = mpsc::unbounded_channel();
         let quiet = Self { events: None, streaming: false, ..self.clone() };
@@ -163,7 +163,7 @@ impl Fleet {
         &self,
         work_list: WorkList,
         default_timeout: Option<Duration>,
-        start_work: impl Fn(WorkContext) -> F,
+        start_work: impl Fn(WorkContext) -> F + Sync,
     ) -> FleetReport<T> {
         let limit = self.limits.timeout_or(default_timeout).unwrap_or(Duration::MAX);
         self.run(work_list, |mut context| {

@@ -6,6 +6,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -66,10 +67,23 @@ pub(super) enum WorkDuration {
     Known(Option<u64>),
 }
 
-enum WorkerReport<T> {
+enum WorkerReport {
     Opened(usize, Result<(), Fault>),
-    Ended { index: usize, host: usize, entry: Box<ReportEntry<T>> },
+    Ended { index: usize, host: usize, work: Box<EndedWork> },
 }
+
+/// An item's entry, in the forms that the loop needs. The loop does not know the result's type, so
+/// that it is compiled once and not for each of some sixty kinds of work.
+struct EndedWork {
+    entry: AnyEntry,
+    /// The entry for the report, which has no result if the results have been streamed.
+    reported: AnyEntry,
+    /// The outcome for the scheduler, which has a result only if the work is a turn.
+    outcome: Outcome<TurnResult>,
+    duration_ms: Option<u64>,
+}
+
+type StartWork<'a> = &'a (dyn Fn(WorkContext) -> BoxFuture<'static, Box<EndedWork>> + Sync);
 
 impl WorkContext {
     pub async fn progress(&self, event: TurnEvent) {
@@ -113,8 +127,19 @@ impl Fleet {
     pub(super) async fn run<T: HostResult, F: Future<Output = FinishedWork<T>> + Send + 'static>(
         &self,
         work_list: WorkList,
-        work: impl Fn(WorkContext) -> F,
+        work: impl Fn(WorkContext) -> F + Sync,
     ) -> FleetReport<T> {
+        let job = work_list.job.clone();
+        let start_work = |context: WorkContext| {
+            let subject = context.subject.clone();
+            // A future that is passed by value is stored again in each that wraps it.
+            end_work(subject, work(context).boxed(), self.streaming)
+        };
+        let entries = self.run_workers(work_list, &start_work).boxed().await;
+        FleetReport { job, entries: entries.iter().map(AnyEntry::typed).collect() }
+    }
+
+    async fn run_workers(&self, work_list: WorkList, start_work: StartWork<'_>) -> Vec<AnyEntry> {
         let WorkList { job, hosts, items, items_are_turns, items_send_code } = work_list;
         let subject = |index: usize, host: usize| ReportSubject {
             host: hosts[host].name.clone(),
@@ -122,12 +147,13 @@ impl Fleet {
         };
         let subjects =
             items.iter().enumerate().map(|(index, item)| subject(index, item.host)).collect();
-        self.emit(FleetEvent::Planned { job: job.clone(), subjects }).await;
+        self.emit(FleetEvent::Planned { job, subjects }).await;
 
         let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
         let mut pool = self.pool.new_client();
         let mut entries = vec![None; items.len()];
+        let mut reported_codes = HashSet::new();
         let mut workers = JoinSet::new();
         let mut is_canceled = false;
         let indexes: HashMap<_, _> = hosts.iter().map(|host| &host.name).zip(0..).collect();
@@ -183,16 +209,14 @@ impl Fleet {
                         }
                     }
                     SchedulerAction::Run { item: index, host, refusal } => {
-                        let subject = subject(index, host);
                         if refusal.is_none() {
-                            self.emit(FleetEvent::Started { index, subject: subject.clone() })
-                                .await;
+                            let subject = subject(index, host);
+                            self.emit(FleetEvent::Started { index, subject }).await;
                         }
                         let connection = pool.acquire(ConnectionKey::Index(host), &hosts[host]);
                         let context = context(index, host, connection, refusal);
-                        let ended = move |entry| WorkerReport::Ended { index, host, entry };
-                        // A future that is passed by value is stored again in each that wraps it.
-                        let ending = timed_entry(subject, Box::pin(work(context))).map(ended);
+                        let ended = move |work| WorkerReport::Ended { index, host, work };
+                        let ending = start_work(context).map(ended);
                         workers.spawn(ending.instrument(span(&hosts[host])));
                     }
                 }
@@ -228,45 +252,56 @@ impl Fleet {
             match report {
                 None => {}
                 Some(WorkerReport::Opened(host, usable)) => scheduler.host_opened(host, usable),
-                Some(WorkerReport::Ended { index, host, entry }) => {
+                Some(WorkerReport::Ended { index, host, work }) => {
                     finished_with.extend([host].into_iter().chain(destinations.remove(&index)));
                     if let Some((host, placement)) = handovers.remove(&index) {
                         scheduler.hand_over(index, host, placement, now);
                         continue;
                     }
-                    let turn = entry.result().and_then(T::as_turn).cloned();
-                    let outcome = entry.outcome.replace_result(turn);
-                    if !scheduler.item_ended(index, &outcome, entry.duration_ms, now) {
+                    let EndedWork { entry, reported, outcome, duration_ms } = *work;
+                    if !scheduler.item_ended(index, &outcome, duration_ms, now) {
                         continue;
                     }
-                    let entry = Arc::<ReportEntry<T>>::from(entry);
-                    let stripped = self.streaming.then(|| Arc::new(without_result(&entry)));
-                    entries[index] = Some(stripped.unwrap_or_else(|| entry.clone()));
-                    self.emit(FleetEvent::Finished { index, entry: AnyEntry::new(entry) }).await;
+                    reported_codes.insert((host, outcome.code()));
+                    entries[index] = Some(reported);
+                    self.emit(FleetEvent::Finished { index, entry }).await;
                 }
             }
         }
 
         workers.shutdown().await;
-        let entries: Vec<_> = entries.into_iter().flatten().collect();
-        let reported: HashSet<_> =
-            entries.iter().map(|entry| (&entry.subject.host, entry.outcome.code())).collect();
         for (host, fault) in scheduler.unusable_hosts() {
+            let is_reported = reported_codes.contains(&(host, Some(fault.code)));
             let host = &hosts[host].name;
-            let is_reported = reported.contains(&(host, Some(fault.code)));
             if !is_reported && fault.code != FaultCode::NotStarted {
                 self.emit(FleetEvent::Warning { host: host.clone(), fault: fault.clone() }).await;
             }
         }
         pool.close().await;
-        FleetReport { job, entries }
+        entries.into_iter().flatten().collect()
     }
+}
+
+fn end_work<T: HostResult>(
+    subject: ReportSubject,
+    work: BoxFuture<'static, FinishedWork<T>>,
+    is_streamed: bool,
+) -> BoxFuture<'static, Box<EndedWork>> {
+    let describe = move |entry: ReportEntry<T>| {
+        let outcome = entry.outcome.replace_result(entry.result().and_then(T::as_turn).cloned());
+        let stripped = is_streamed.then(|| AnyEntry::new(Arc::new(without_result(&entry))));
+        let duration_ms = entry.duration_ms;
+        let entry = AnyEntry::new(Arc::new(entry));
+        let reported = stripped.unwrap_or_else(|| entry.clone());
+        Box::new(EndedWork { entry, reported, outcome, duration_ms })
+    };
+    timed_entry(subject, work).map(describe).boxed()
 }
 
 async fn timed_entry<T>(
     subject: ReportSubject,
     work: impl Future<Output = FinishedWork<T>>,
-) -> Box<ReportEntry<T>> {
+) -> ReportEntry<T> {
     let started = Instant::now();
     let panicked = |_| Fault::new(FaultCode::Internal, "codex-fleet panicked; please report it");
     let finished = AssertUnwindSafe(work).catch_unwind().await.map_err(panicked);
@@ -277,7 +312,7 @@ async fn timed_entry<T>(
         WorkDuration::Measured => Some(started.elapsed().as_millis() as u64),
         WorkDuration::Known(duration_ms) => duration_ms,
     };
-    Box::new(ReportEntry { subject, outcome, duration_ms })
+    ReportEntry { subject, outcome, duration_ms }
 }
 
 fn without_result<T: Clone>(entry: &ReportEntry<T>) -> ReportEntry<T> {

@@ -170,7 +170,7 @@ impl FleetQueues {
         &self,
         hosts: &[Host],
         purpose: QueuePurpose,
-        op: impl FnOnce(OpenQueue, WorkContext) -> F + Clone + Send + 'static,
+        op: impl FnOnce(OpenQueue, WorkContext) -> F + Clone + Send + Sync + 'static,
     ) -> QueueReport<T>
     where
         T: Send,

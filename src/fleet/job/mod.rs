@@ -233,7 +233,7 @@ impl JobManager {
         &self,
         selection: JobSelection,
         until: FollowUntil,
-        work: impl Fn(ActiveTask) -> F,
+        work: impl Fn(ActiveTask) -> F + Sync,
     ) -> FleetReport {
         let mut work_list = selection.work_list();
         work_list.items_are_turns = true;
@@ -253,7 +253,7 @@ impl JobManager {
         &self,
         selection: JobSelection,
         until: FollowUntil,
-        work: impl Fn(ActiveTask) -> F,
+        work: impl Fn(ActiveTask) -> F + Sync,
     ) -> FleetReport {
         let job = selection.job.id.clone();
         let mut positions: Vec<_> = selection.turns.iter().map(|turn| turn.position).collect();
