@@ -6,13 +6,20 @@ use std::ffi::{OsStr, OsString};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches};
 
-use super::{CommandLine, GlobalOptions};
+use super::{CommandLine, GlobalOptions, help};
 
 pub(super) fn parse() -> CommandLine {
     let mut command = CommandLine::command();
     let mut args = move_subcommands_first(&command, std::env::args_os().collect());
     respell_target_cwd(&mut args);
-    let matches = command.try_get_matches_from_mut(args).unwrap_or_else(|error| error.exit());
+    let matches =
+        command.try_get_matches_from_mut(&args).unwrap_or_else(|error| match error.kind() {
+            // The lists of commands are laid out only when they are to be shown.
+            ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+                help::with_grouped_commands(CommandLine::command()).get_matches_from(args)
+            }
+            _ => error.exit(),
+        });
     match empty_option(&command, &matches) {
         None => CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()),
         Some(name) => {

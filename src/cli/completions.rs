@@ -1,5 +1,5 @@
-//! `completions`, and the completion of host names. The shell runs this program at each Tab, so the
-//! names come from the current inventory.
+//! `completions`, and the completion of host names and job ids. The shell runs this program at each
+//! Tab, so they come from the current inventory and journal.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -9,11 +9,16 @@ use clap_complete::env::Shells;
 
 use super::{CommandExit, CommandResult, environment, output};
 use crate::inventory::Inventory;
+use crate::journal::Journal;
+use crate::text::one_line;
 
 /// The shell sets this variable when it runs us to get completions.
 pub const VARIABLE: &str = "CODEX_FLEET_COMPLETE";
 
-/// Print the script that makes a shell complete commands, hosts and groups
+/// More ids than these would scroll the newest off the screen.
+const MOST_JOBS: u32 = 20;
+
+/// Print the script that makes a shell complete commands, hosts, groups and job ids
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  codex-fleet completions bash > ~/.local/share/bash-completion/completions/codex-fleet"
@@ -48,6 +53,23 @@ pub fn hosts(typed: &OsStr) -> Vec<CompletionCandidate> {
     let names = ["all"].into_iter().chain(inventory.group_names()).chain(hosts);
     let matching = names.filter(|name| name.starts_with(last_name));
     matching.map(|name| CompletionCandidate::new(format!("{before}{name}"))).collect()
+}
+
+/// `last`, and the newest jobs whose ids start with what was typed. Each has its title as its help.
+pub fn jobs(typed: &OsStr) -> Vec<CompletionCandidate> {
+    let typed = typed.to_string_lossy();
+    let read_journal = || {
+        let folder = environment::state_folder(&std::env::home_dir()?);
+        let journal = folder.exists().then(|| Journal::open(&folder))?.ok()?;
+        let runtime = tokio::runtime::Runtime::new().ok()?;
+        runtime.block_on(journal.jobs_with_id_prefix(&typed, MOST_JOBS)).ok()
+    };
+    let last = "last".starts_with(&*typed).then(|| CompletionCandidate::new("last"));
+    let ids = read_journal()
+        .into_iter()
+        .flatten()
+        .map(|job| CompletionCandidate::new(&*job.id).help(Some(one_line(&job.title, 60).into())));
+    last.into_iter().chain(ids).collect()
 }
 
 /// The value of `-i` in the line being typed, which the shell passes as our arguments.

@@ -21,6 +21,7 @@ use crate::session::LaunchFolder;
 pub struct ExecArgs {
     /// Run it in the folder or worktree of each task of this job that ended ok; --status chooses other tasks
     #[arg(long, value_name = "ID")]
+    #[arg(add = clap_complete::ArgValueCompleter::new(super::completions::jobs))]
     job: Option<String>,
     /// Only this task of the job; repeatable
     #[arg(long, value_name = "NAME", requires = "job")]

@@ -16,6 +16,7 @@ mod exit;
 mod fetch;
 mod files;
 mod global;
+mod help;
 mod hosts;
 mod input;
 mod install;

@@ -125,6 +125,16 @@ impl Journal {
         })
     }
 
+    /// The newest jobs whose ids start with `prefix`, newest first.
+    pub async fn jobs_with_id_prefix(&self, prefix: &str, limit: u32) -> Result<Vec<Job>, Fault> {
+        let query = "SELECT job FROM jobs WHERE instr(id, ?) = 1 ORDER BY created_ms DESC LIMIT ?";
+        self.read(|db| {
+            let values = params![prefix, limit];
+            db.prepare(query)?.query_map(values, |row| from_json(row, "job"))?.collect()
+        })
+        .await
+    }
+
     /// The newest jobs, newest first.
     pub async fn jobs(&self, limit: usize) -> Result<Vec<JobSummary>, Fault> {
         self.read(|db| {

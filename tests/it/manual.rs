@@ -195,23 +195,24 @@ fn the_examples_in_the_help_are_understood() {
 }
 
 #[test]
-fn every_help_has_an_example() {
+fn the_help_lists_every_command_and_each_has_an_example() {
     let mut commands = vec![Vec::<String>::new()];
+    let mut found = Vec::new();
     while let Some(words) = commands.pop() {
         let help = FinishedCommand::of(Command::new(codex_fleet()).args(&words).arg("-h"))
             .ok()
             .prints("Example")
             .stdout;
-        let listed = help
-            .lines()
-            .skip_while(|line| *line != "Commands:")
-            .skip(1)
-            .take_while(|line| !line.is_empty());
-        let names = listed
-            .filter(|line| !line.starts_with("   "))
-            .filter_map(|line| line.split_whitespace().next())
-            .filter(|name| *name != "help");
+        let lists = help.lines().take_while(|line| !matches!(*line, "Arguments:" | "Options:"));
+        let names = lists
+            .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+            .filter(|name| !matches!(*name, "" | "help"));
         commands.extend(names.map(|name| [&words[..], &[name.to_owned()]].concat()));
+        found.push(words.join(" "));
+    }
+    let reference = std::fs::read_to_string(root().join("docs/commands.md")).unwrap();
+    for command in reference.lines().filter_map(|line| line.strip_prefix("## ")) {
+        assert!(found.iter().any(|name| name == command), "no help lists `{command}`");
     }
 }
 

@@ -14,9 +14,11 @@ mod wait;
 
 use std::path::PathBuf;
 
+use clap_complete::ArgValueCompleter;
+
 pub(super) use self::status::{StatusFilter, by_status};
 use super::output::ResultPresentation;
-use super::{CommandContext, CommandResult, usage_error};
+use super::{CommandContext, CommandResult, completions, usage_error};
 use crate::fleet::job::{FollowUntil, JobManager, JobSelection};
 use crate::fleet::{FleetReport, HostResult, ReportSubject};
 use crate::inventory::fold_names;
@@ -71,6 +73,7 @@ pub enum JobCommand {
 #[derive(clap::Args)]
 pub struct JobSelectionArgs {
     /// The job's id, a unique start of it, or `last`
+    #[arg(add = ArgValueCompleter::new(completions::jobs))]
     pub id: String,
     /// Only this task; repeatable. -H narrows the job by host
     #[arg(long, value_name = "NAME")]

@@ -15,6 +15,7 @@ use crate::workspace::PruneMode;
 )]
 pub struct JobPruneArgs {
     /// One job [default: all whose results have been shown]
+    #[arg(add = clap_complete::ArgValueCompleter::new(crate::cli::completions::jobs))]
     id: Option<String>,
     /// Only this task of the job; repeatable
     #[arg(long, value_name = "NAME", requires = "id")]

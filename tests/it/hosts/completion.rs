@@ -1,6 +1,6 @@
-//! The completion of host names, tried in real shells.
+//! The completion of host names and job ids, tried in real shells.
 
-use testbed::{FinishedCommand, RunningCommand};
+use testbed::{FinishedCommand, InstalledToybox, RunningCommand, TestFleet};
 
 use super::{DEFAULT_INVENTORY, INVENTORY, Laptop};
 
@@ -54,5 +54,35 @@ fn bash_completes_host_names() {
         bash.send(format!("codex-fleet {typed}\t\x14")).expect("<");
         let line = bash.expect(">");
         assert_eq!(line.trim_end_matches(['>', ' ']).rsplit(' ').next(), Some(wanted), "{line}");
+    }
+}
+
+#[test]
+fn job_ids_complete_with_their_titles() {
+    let fleet = TestFleet::start(1, InstalledToybox::None);
+    let laptop = &fleet.controller;
+    std::os::unix::fs::symlink(testbed::codex_fleet(), laptop.home.join("bin/codex-fleet"))
+        .unwrap();
+    let complete = |typed: &str| {
+        let script = "codex-fleet completions fish | source; complete -C \"codex-fleet $argv\"";
+        let mut fish = laptop.command("fish");
+        let offered =
+            FinishedCommand::of(fish.args(["--no-config", "-c", script, typed])).ok().stdout;
+        let is_job = |line: &&str| !line.starts_with('-');
+        offered.lines().filter(is_job).map(str::to_owned).collect::<Vec<_>>()
+    };
+    assert_eq!(complete("job wait "), ["last"]);
+    assert!(!laptop.home.join(".local/state/codex-fleet").exists());
+
+    let [older, newer] = ["Older", "Two\nlines\tand $(a) \x1b[2J"].map(|title| {
+        let run = fleet.run(["turn", "run", "hi", "--title", title, "--wait", "--json"]).ok();
+        run.json()["job"].as_str().unwrap().to_owned()
+    });
+    assert_eq!(
+        complete("job diff "),
+        ["last".to_owned(), format!("{newer}\tTwo lines and $(a)"), format!("{older}\tOlder")]
+    );
+    for command in ["job pr", "job prune", "exec --job"] {
+        assert_eq!(complete(&format!("{command} {}", &older[..5])), [format!("{older}\tOlder")]);
     }
 }
