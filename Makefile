@@ -84,7 +84,7 @@ else
 	@echo "note: the Docker tests did not run, since no engine answers"
 endif
 
-# Type-checks the program and its tests for macOS, on Linux.
+# Type-checks the program for macOS, on Linux.
 macos-check:
 	@tests/setup.sh macos
 	.ci/cross.sh macos

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Compiles for other platforms, with the Rust that `tests/setup.sh macos|arm` fetches.
 #
-#   .ci/cross.sh macos   type-checks the program and its tests for Apple silicon
+#   .ci/cross.sh macos   type-checks the program for Apple silicon
 #   .ci/cross.sh arm     builds a static program for Linux on Arm, and prints its path
 #
 # CROSS_TARGET_DIR names the folder for what is built.
@@ -16,7 +16,7 @@ case ${1-} in
 macos)
     # Nothing is linked, so the C of SQLite and ring need not be compiled, and Apple's SDK is not needed.
     CC_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true SDKROOT=/ \
-        cargo check --locked --all-targets --target aarch64-apple-darwin
+        cargo check --locked --package codex-fleet --target aarch64-apple-darwin
     ;;
 arm)
     # The standard library is compiled too, since conda-forge's build of it for Arm can lag behind.

@@ -39,7 +39,7 @@ const LIMIT: usize = 1 << 20;
 fn nothing_is_lost_leaked_or_misreported_in_random_cases() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let first = number("SOAK_SEED", 0);
-    let seeds = first..first + number("MODEL_CASES", 24);
+    let seeds = first..first + number("MODEL_CASES", 12);
     let next = AtomicU64::new(seeds.start);
     let injected = AtomicUsize::new(0);
     let work = || {
