@@ -13,10 +13,11 @@ use super::stored_task::StoredTask;
 use super::{budget, history, merge, parse};
 use crate::protocol::Fault;
 
-/// HEAD, and a tree of the tracked files as they are on disk.
 struct TrackedScan {
     head: Option<ObjectId>,
-    tree: ObjectId,
+    /// The tracked files as they are on disk. `None` if there are untracked ones, so that a large index
+    /// is made into a tree only once.
+    tree: Option<ObjectId>,
 }
 
 /// Takes a snapshot and puts it into the record in memory. Later edits count as the task's.
@@ -116,9 +117,9 @@ async fn compare_with_start(shell: &GitShell, task: &mut StoredTask) -> Result<T
         history::follow_head(shell, &mut work.commits, old_head, scan.head.as_ref(), &tree).await
     };
     let delta = async {
-        match stored.is_empty() {
-            true => shell.diff_trees(Some(&start.tree), Some(&scan.tree)).await,
-            false => {
+        match scan.tree.as_ref().filter(|_| stored.is_empty()) {
+            Some(tree) => shell.diff_trees(Some(&start.tree), Some(tree)).await,
+            None => {
                 parse::raw_diff(&shell.run(GitStep::new("diff_with_added").arg(&start.tree)).await?)
             }
         }
@@ -192,14 +193,21 @@ fn scan(
     async {
         let scanned = scanned.await?;
         let [head, tree] = parse::split(&scanned);
-        Ok(TrackedScan { head: ObjectId::parse_optional(head)?, tree: ObjectId::parse(tree)? })
+        Ok(TrackedScan {
+            head: ObjectId::parse_optional(head)?,
+            tree: ObjectId::parse_optional(tree)?,
+        })
     }
 }
 
-async fn add_files(shell: &GitShell, tree: ObjectId, files: &PathSet) -> Result<ObjectId, Fault> {
-    match files.is_empty() {
-        true => Ok(tree),
-        false => ObjectId::parse(&shell.run(GitStep::new("add_files").input(files)).await?),
+async fn add_files(
+    shell: &GitShell,
+    tree: Option<ObjectId>,
+    files: &PathSet,
+) -> Result<ObjectId, Fault> {
+    match tree.filter(|_| files.is_empty()) {
+        Some(tree) => Ok(tree),
+        None => ObjectId::parse(&shell.run(GitStep::new("add_files").input(files)).await?),
     }
 }
 

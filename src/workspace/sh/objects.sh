@@ -57,18 +57,20 @@ merge_blobs() {
 # Copies the user's index, without the flags that make git overlook a changed file. In a sparse
 # checkout git itself drops the flag of each file that is there.
 copy_index() {
-  rm -f "$scratch/index"
+  [ ! -e "$scratch/index" ] || rm -f "$scratch/index"
   [ ! -e "$index" ] || cp -p "$index" "$scratch/index"
   scratch_git -c core.quotePath=true ls-files -v --stage >"$scratch/entries"
+  optional grep '^[a-zS]' "$scratch/entries" >"$scratch/flags"
+  [ -s "$scratch/flags" ] || return 0
   clear_flag '[a-z]' --no-assume-unchanged
-  if grep -q '^[Ss]' "$scratch/entries"; then
+  if grep -q '^[Ss]' "$scratch/flags"; then
     is_sparse=$(optional git config --type=bool core.sparseCheckout)
     [ "$is_sparse" = true ] || clear_flag '[Ss]' --no-skip-worktree
   fi
 }
 
 clear_flag() {
-  sed -n "/^$1 [^ ]* [^ ]* 0/s/^[^	]*	//p" "$scratch/entries" >"$scratch/flagged"
+  sed -n "/^$1 [^ ]* [^ ]* 0/s/^[^	]*	//p" "$scratch/flags" >"$scratch/flagged"
   [ ! -s "$scratch/flagged" ] || scratch_git update-index "$2" --stdin <"$scratch/flagged"
 }
 

@@ -7,7 +7,7 @@
 #   untracked   the untracked files that are not ignored; own and others split them by who made them
 #   ignored     the ignored files, and the folders that are ignored whole
 #   noted       the ignored paths whose moves are followed; inodes has the identity of each
-#   warnings    what `git status` wrote to stderr
+#   status      what `git status` printed, sorted; warnings has its stderr
 #   tips        the branches' commits, and reflog, HEAD's latest entry
 
 # Runs find on $1 without the cache folders. The other arguments are its tests and actions.
@@ -38,6 +38,8 @@ choose_newer() {
 # Prints the untracked folders that have over $1 entries. It stops counting there.
 list_oversized_folders() {
   git ls-files -z --others --directory --no-empty-directory --exclude-standard >"$scratch/outermost"
+  : >"$scratch/oversized"
+  [ -s "$scratch/outermost" ] || return 0
   to_lines <"$scratch/outermost" | sed -n '\|/$|p' | head -n 100 | while IFS= read -r folder; do
     entries=$(find_uncached "$folder" -print 2>/dev/null | head -n $(($1 + 1)) | wc -l)
     [ $((entries)) -le "$1" ] || printf '%s\n' "$folder"
@@ -51,32 +53,53 @@ scan_without_oversized() {
 }
 
 # Brings the scratch index up to date with the tracked files, and lists the other files except those
-# that the pathspecs in the arguments exclude. Prints HEAD and the tree.
+# that the pathspecs in the arguments exclude. Prints HEAD, and the tree if no untracked file could
+# be added to it.
 scan() {
   : >"$scratch/stamp"
   head=$(optional git rev-parse -q --verify HEAD)
   copy_index
-  update_tracked
-  scratch_git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
-    --ignore-submodules=all -- . "$@" >"$scratch/list" 2>"$scratch/warnings" || fail "$(cat "$scratch/warnings")"
-  to_lines <"$scratch/list" >"$scratch/status"
-  sed -n 's/^?? //p' "$scratch/status" >"$scratch/untracked"
-  sort -o "$scratch/untracked" "$scratch/untracked"
-  sed -n 's/^!! //p' "$scratch/status" >"$scratch/ignored"
-  sort -o "$scratch/ignored" "$scratch/ignored"
+  update_tracked "$@"
+  pick_status '??' >"$scratch/untracked"
+  pick_status '!!' >"$scratch/ignored"
   ignores_case=$(optional git config --type=bool core.ignoreCase)
   [ "$ignores_case" != true ] || add_case_changes "$@"
   printf '%s\0' "$head"
-  scratch_git write-tree --missing-ok
+  [ -s "$scratch/untracked" ] || scratch_git write-tree --missing-ok
 }
 
+# This looks at every file, and is most of a snapshot's cost in a large checkout.
+read_status() {
+  scratch_git status --porcelain -z --no-renames --untracked-files=all --ignored=matching \
+    --ignore-submodules=dirty -- . "$@" >"$scratch/list" 2>"$scratch/warnings" || fail "$(cat "$scratch/warnings")"
+  : >"$scratch/status"
+  [ -s "$scratch/list" ] || return 0
+  to_lines <"$scratch/list" >"$scratch/status"
+  sort -o "$scratch/status" "$scratch/status"
+}
+
+# Prints the paths whose two letters of status match the pattern $1.
+pick_status() { [ ! -s "$scratch/status" ] || sed -n "s/^$1 //p" "$scratch/status"; }
+
+# Brings the scratch index up to date with the tracked files, and leaves the status of the others.
 update_tracked() {
-  scratch_git -c core.quotePath=true diff-files --name-status --ignore-submodules=dirty >"$scratch/changed"
-  # A file behind a folder that has become a link can only be removed by force.
-  sed -n 's/^D	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || scratch_git update-index --force-remove --stdin <"$scratch/list"
-  sed -n 's/^[^D]	//p' "$scratch/changed" >"$scratch/list"
-  [ ! -s "$scratch/list" ] || scratch_git update-index --add --remove --replace --stdin <"$scratch/list"
+  read_status "$@"
+  [ -s "$scratch/status" ] || return 0
+  # A file behind a folder that has become a link can only be removed by force. With U or D first,
+  # the D is that of a conflict.
+  pick_status '[^UD]D' >"$scratch/changed"
+  update_changed --force-remove
+  sed -n -e '/^[^UD]D /d' -e 's/^.[^ ?!] //p' "$scratch/status" >"$scratch/changed"
+  update_changed --add --remove --replace
+  # An entry that has gone or changed its kind can change how the files around it are listed.
+  if grep -q '^.[^ M?!]' "$scratch/status"; then read_status "$@"; fi
+}
+
+# The arguments are options of `git update-index`.
+update_changed() {
+  [ -s "$scratch/changed" ] || return 0
+  to_fields <"$scratch/changed" >"$scratch/list"
+  scratch_git update-index -z "$@" --stdin <"$scratch/list"
 }
 
 # git only warns of a folder that it cannot read, and lists nothing in it.
@@ -106,14 +129,20 @@ add_case_changes() {
 compare_ignored() {
   before=/dev/null
   [ -z "$start" ] || before=$start/ignored
-  comm "$1" "$scratch/ignored" "$before" >"$scratch/list"
-  to_fields <"$scratch/list"
+  print_difference "$1" "$scratch/ignored" "$before"
+}
+
+# Prints what comm, with the option $1, finds in the lists $2 and $3.
+print_difference() {
+  [ -s "$2" ] || [ -s "$3" ] || [ ! -e "$3" ] || return 0
+  comm "$@" >"$scratch/list"
+  [ ! -s "$scratch/list" ] || to_fields <"$scratch/list"
 }
 
 # Lists the submodules, and the untracked folders that are repositories.
 list_nested() {
   if grep -q '^. 160000 ' "$scratch/entries"; then list_submodules scratch_git; fi
-  sed -n '\|/$|p' "$scratch/untracked" | to_fields
+  [ ! -s "$scratch/untracked" ] || sed -n '\|/$|p' "$scratch/untracked" | to_fields
 }
 
 # Lists the submodules. The arguments are the git command to run.
@@ -145,6 +174,7 @@ size_own_at_start() {
 # Prints the sizes of at most $1 of the others' files. It takes one file from each top folder in
 # rotation, so that one large folder cannot use up the limit.
 size_others() {
+  [ -s "$scratch/others" ] || return 0
   awk -F / '{ print ++count[$1], $0 }' "$scratch/others" | sort -n | head -n "$1" | cut -d ' ' -f 2- >"$scratch/list"
   print_sizes "$scratch/list"
 }
@@ -167,7 +197,7 @@ record_inodes() {
   : >"$scratch/noted"
   [ ! -s "$task/copied" ] || sort -u "$task/copied" | comm -12 - "$scratch/untracked" >"$scratch/noted"
   [ ! -s "$scratch/noted" ] || to_fields <"$scratch/noted"
-  head -n 20000 "$scratch/ignored" >>"$scratch/noted"
+  [ ! -s "$scratch/ignored" ] || head -n 20000 "$scratch/ignored" >>"$scratch/noted"
   [ ! -s "$scratch/noted" ] || print_inodes "$scratch/stamp" <"$scratch/noted" | sort >"$scratch/inodes"
 }
 
@@ -208,10 +238,7 @@ size_own_at_end() {
 }
 
 # Lists the others' files that are no longer untracked: deleted, ignored, or added to the index.
-list_vanished() {
-  comm -13 "$scratch/untracked" "$scratch/others" >"$scratch/list"
-  to_fields <"$scratch/list"
-}
+list_vanished() { print_difference -13 "$scratch/untracked" "$scratch/others"; }
 
 # Prints the sizes of the others' files that have been written or deleted since the start.
 size_touched() {
@@ -271,6 +298,7 @@ list_written() {
   choose_newer
   to_lines >"$scratch/candidates"
   [ -z "$start" ] || comm -12 "$scratch/ignored" "$start/ignored" >>"$scratch/candidates"
+  [ -s "$scratch/candidates" ] || return 0
   sed -n '\|/$|p' "$scratch/candidates" >"$scratch/list"
   left=$1
   while [ "$left" -gt 0 ] && IFS= read -r path; do

@@ -98,7 +98,8 @@ $folder"
 # Runs git with the scratch folder's objects and index, so that the repository's own are only read.
 scratch_git() {
   GIT_OBJECT_DIRECTORY=$scratch/objects GIT_INDEX_FILE=$scratch/index git -c core.splitIndex=false \
-    -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false "$@"
+    -c index.sparse=false -c core.untrackedCache=false -c core.ignoreStat=false -c core.safecrlf=false \
+    -c index.skipHash=true "$@"
 }
 
 # Like scratch_git, for a command that reads each blob once. It holds no whole pack or large file in memory.

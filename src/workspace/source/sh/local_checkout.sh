@@ -36,8 +36,7 @@ take_snapshot() (
   # An index with conflicts cannot be a tree. The files still have their markers.
   staged=$(scratch_git write-tree --missing-ok 2>/dev/null) || staged=$(tree_or_empty "${head:+$head^{tree\}}")
   update_tracked
-  scratch_git ls-files -z --others --exclude-standard >"$scratch/list"
-  to_lines <"$scratch/list" >"$scratch/untracked"
+  pick_status '??' >"$scratch/untracked"
   sed '\|/$|d' "$scratch/untracked" >"$scratch/files"
   if [ -s "$scratch/files" ]; then
     check_untracked_size
