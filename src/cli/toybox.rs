@@ -19,6 +19,9 @@ pub enum ToyboxCommand {
     /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
     Run { id: RecordId },
+    /// Start Codex and wait for the workspace's next turn; stdin is the claim of the spare's place
+    #[command(hide = true)]
+    Spare { after: RecordId },
     /// Send the last notice of a turn whose runner has died
     #[command(hide = true)]
     Notify { id: RecordId },
@@ -45,8 +48,11 @@ impl ToyboxCommand {
         match self {
             Self::Serve => toybox::serve(config(context, home)?, stdin(), stdout()).await?,
             Self::Run { id } => {
-                toybox::runner::run(&home, &id, stdin_file()?, forwarded_agent().as_deref())
-                    .await?;
+                toybox::runner::run(&account_config(context, home)?, &id, stdin_file()?).await?;
+            }
+            Self::Spare { after } => {
+                let config = account_config(context, home)?;
+                toybox::runner::run_as_spare(config, &after, stdin_file()?).await?;
             }
             Self::Notify { id } => toybox::runner::announce_loss(&home, &id).await?,
             Self::Attempt { name } => {
@@ -67,13 +73,7 @@ impl ToyboxCommand {
                 output::write_stdout(format!("{PROTOCOL} {}\n", env!("CARGO_PKG_VERSION")))
             }
             Self::Live => {
-                let config = ToyboxConfig {
-                    launch: LaunchSettings::default(),
-                    home,
-                    program: context.own_program()?,
-                    agent: None,
-                    variable: environment::variable,
-                };
+                let config = account_config(context, home)?;
                 // Count waiting turns first, or one that starts between the counts is missed.
                 let WaitingWork { intents, schedules } = toybox::waiting_work(&config)?;
                 let live = toybox::live_turns(&config.home)?;
@@ -101,9 +101,18 @@ fn config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxCo
         codex_args: flags.codex_args.or(environment.codex_args).unwrap_or_default(),
         ..LaunchSettings::default()
     };
-    let program = context.own_program()?;
-    let variable = environment::variable;
-    Ok(ToyboxConfig { launch, home, program, agent: forwarded_agent(), variable })
+    Ok(ToyboxConfig { launch, ..account_config(context, home)? })
+}
+
+/// For a command that has no workspace of its own.
+fn account_config(context: &CommandContext, home: AccountHome) -> CommandResult<ToyboxConfig> {
+    Ok(ToyboxConfig {
+        launch: LaunchSettings::default(),
+        home,
+        program: context.own_program()?,
+        agent: forwarded_agent(),
+        variable: environment::variable,
+    })
 }
 
 fn stdin_file() -> CommandResult<std::fs::File> {

@@ -10,9 +10,11 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::approvals::CodexApproval;
-use super::calls::{InterruptTurn, PromptPart, SetGoalStatus, StartTurn, SteerTurn, call};
+use super::calls::{
+    InterruptTurn, LeaveThread, PromptPart, SetGoalStatus, StartTurn, SteerTurn, call,
+};
 use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
-use super::opening::{self, OpenThread};
+use super::opening::{self, OpenThread, ThreadOpening};
 use super::tracker::{CodexEvent, LIST_LIMIT, TurnTracker, WorkState};
 use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{ApprovalAnswer, ApprovalHandling, Fault, FaultCode, TurnSpec};
@@ -43,6 +45,7 @@ pub struct ActiveTurn {
     request_count: u64,
     /// When to stop waiting for an announced turn.
     start_deadline: Option<Instant>,
+    is_thread_closed: bool,
 }
 
 impl ActiveTurn {
@@ -56,6 +59,7 @@ impl ActiveTurn {
             handling,
             request_count: 0,
             start_deadline: None,
+            is_thread_closed: false,
         }
     }
 
@@ -77,20 +81,21 @@ impl ActiveTurn {
         spec: &TurnSpec,
         sets_effort: bool,
     ) -> Result<OpenThread, Fault> {
-        self.await_thread(Self::request_thread(&self.session, spec, sets_effort)).await
+        let how = ThreadOpening { sets_effort, has_sandbox_started: false };
+        self.await_thread(Self::request_thread(&self.session, spec, how)).await
     }
 
     /// The first half of [`Self::open_thread`]. It sends at once each call that needs no earlier reply.
     pub fn request_thread(
         session: &RpcSession,
         spec: &TurnSpec,
-        sets_effort: bool,
+        how: ThreadOpening,
     ) -> ThreadRequest {
         let session = session.clone();
         let thread = spec.thread.clone();
         let options = spec.options.clone();
         let mut request =
-            async move { opening::open(&session, &thread, &options, sets_effort).await }.boxed();
+            async move { opening::open(&session, &thread, &options, how).await }.boxed();
         match (&mut request).now_or_never() {
             Some(opened) => std::future::ready(opened).boxed(),
             None => request,
@@ -236,10 +241,26 @@ impl ActiveTurn {
         self.events.drain(..)
     }
 
-    /// Tells the app-server to exit.
+    /// Has a spare store the thread and let go of it, which takes a tenth of the work of an exit.
+    pub async fn close_thread(&mut self) -> Result<(), Fault> {
+        let thread_id = self.tracker.activity.thread_id.clone();
+        drop(call(&self.session, LeaveThread { thread_id: thread_id.clone() }));
+        while !self.is_thread_closed {
+            let RpcMessage { method, params, .. } = self.listener.next().await?;
+            self.is_thread_closed = matches!(
+                messages::parse(&method.unwrap_or_default(), params),
+                Ok(Some(CodexNotification::ThreadClosed { thread_id: closed })) if closed == thread_id
+            );
+        }
+        Ok(())
+    }
+
+    /// Tells the app-server to exit. One that has closed the thread is left to whoever started it.
     pub fn close(&mut self) {
         self.approvals.clear();
-        self.session.close();
+        if !self.is_thread_closed {
+            self.session.close();
+        }
     }
 
     fn receive(&mut self, message: RpcMessage) -> Result<(), Fault> {

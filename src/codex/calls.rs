@@ -61,6 +61,7 @@ calls! {
     "thread/name/set": NameThread { pub thread_id: String, pub name: String } -> IgnoredAny;
     "thread/read": ReadThread { pub thread_id: String, pub include_turns: bool } -> ReadReply;
     "thread/delete": DeleteThread { pub thread_id: String } -> IgnoredAny;
+    "thread/unsubscribe": LeaveThread { pub thread_id: String } -> IgnoredAny;
     "thread/goal/get": ReadGoal { pub thread_id: String } -> GoalReply;
     "thread/goal/set": SetGoalStatus { pub thread_id: String, pub status: GoalStatus } -> IgnoredAny;
     "turn/start": StartTurn {
@@ -85,6 +86,7 @@ calls! {
     } -> ExecReply;
     "fs/readDirectory": ReadDirectory { pub path: String } -> DirectoryReply;
     "config/read": ReadConfig {} -> ConfigReply;
+    "config/read": ReadWholeConfig {} -> Value;
     "account/read": ReadAccount {} -> AccountReply;
     "account/login/start": StartLogin { pub r#type: &'static str } -> DeviceCode;
     "experimentalFeature/list": ListFeatures { pub limit: u32 } -> FeaturesReply;

@@ -14,6 +14,8 @@ pub mod messages;
 mod opening;
 pub mod readiness;
 mod sandbox;
+mod spare;
+mod start_inputs;
 mod terminal_ui;
 mod thread_log;
 pub mod threads;
@@ -25,8 +27,12 @@ mod untrusted;
 pub use self::active_turn::ActiveTurn;
 pub use self::copied_thread::{delete_thread, reopen_thread};
 pub use self::failure::{ErrorKind, classify};
-pub use self::opening::{OpenThread, certain_limit_reset, check_options, fork_would_drop};
+pub use self::opening::{
+    OpenThread, ThreadOpening, certain_limit_reset, check_options, fork_would_drop,
+};
 pub use self::sandbox::ThreadSandbox;
+pub use self::spare::SpareCodex;
+pub use self::start_inputs::ProcessVariables;
 pub use self::terminal_ui::resume_command;
 pub use self::thread_log::{LogEntry, read_log};
 pub use self::tool_path::agent_path_entries;

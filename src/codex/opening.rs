@@ -24,6 +24,14 @@ use crate::text::{format_utc, quote};
 /// How long a prompt waits for the account to say whether its limit is used up.
 const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy)]
+pub struct ThreadOpening {
+    /// Sets the effort on the thread, for a prompt that cannot carry it.
+    pub sets_effort: bool,
+    /// Whether this app-server has already run a command in a sandbox.
+    pub has_sandbox_started: bool,
+}
+
 /// A thread that is ready for a prompt.
 pub struct OpenThread {
     pub id: String,
@@ -92,11 +100,12 @@ pub(super) async fn open(
     session: &RpcSession,
     thread: &ThreadSpec,
     options: &TurnOptions,
-    sets_effort: bool,
+    ThreadOpening { sets_effort, has_sandbox_started }: ThreadOpening,
 ) -> Result<OpenThread, Fault> {
     // The probe and the configuration's query run while the thread opens, so they cost no round trip.
-    let early_probe = (options.sandbox != Some(SandboxMode::DangerFullAccess))
-        .then(|| ThreadSandbox::read_only().probe(session));
+    let needs_probe =
+        !has_sandbox_started && options.sandbox != Some(SandboxMode::DangerFullAccess);
+    let early_probe = needs_probe.then(|| ThreadSandbox::read_only().probe(session));
     let config = call(session, ReadConfig {});
     let effort = options.effort.clone().filter(|_| sets_effort);
     let settings = ThreadSettings {
@@ -130,7 +139,7 @@ pub(super) async fn open(
     let sandbox = ThreadSandbox::of(&reply);
     let has_sandbox_started = match early_probe {
         Some(probe) => probe.await.is_ok(),
-        None => false,
+        None => has_sandbox_started,
     };
     if !has_sandbox_started && sandbox.is_enforced() {
         sandbox.probe(session).await?;

@@ -11,6 +11,7 @@ use super::facts::{self, FactScope};
 use super::install_codex::{self, InstalledCodex};
 use super::service::{ServiceKind, add_service, remove_service};
 use super::transfer::{CheckedUpload, LocalFiles, Upload, UploadTarget, sha256_of};
+use crate::protocol::runner::drop_spares_command;
 use crate::protocol::{
     CODEX_PATH, Fault, FaultCode, INSTALL_PATH, Outcome, PROTOCOL, SuggestedCommand, ToyboxChoice,
     ToyboxKind, hint,
@@ -291,7 +292,8 @@ async fn refuse_to_hide_toys_queue(connection: &HostConnection) -> Result<(), Fa
 
 fn shell_text(call: &[&str]) -> String {
     let functions = install_codex::functions() + &minify_shell(include_str!("install.sh"));
-    format!("program=\"$HOME/{INSTALL_PATH}\"\n{functions}{}", quote_all(call))
+    let drop_spares = format!("drop_spares() {{ {}; }}", drop_spares_command());
+    format!("program=\"$HOME/{INSTALL_PATH}\"\n{drop_spares}\n{functions}{}", quote_all(call))
 }
 
 fn script(call: &[&str]) -> ShellScript {

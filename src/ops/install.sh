@@ -1,14 +1,16 @@
 # shellcheck shell=sh disable=SC2154
-# Installs or removes the built-in toybox. The caller sets `program` to its path, defines the functions
-# of install_codex.sh, and calls one op_ function.
+# Installs or removes the built-in toybox. The caller sets `program` to its path, defines
+# `drop_spares` and the functions of install_codex.sh, and calls one op_ function.
 
 sha256_of() {
   sum=$({ sha256sum || shasum -a 256 || openssl dgst -sha256 -r; } <"$1" 2>/dev/null)
   echo "${sum%% *}"
 }
 
-# Prints the platform, and then the SHA-256 of the program if it is installed.
+# Drops the spares, which are of the old program. Prints the platform, and then the SHA-256 of the
+# program if it is installed.
 op_inspect() {
+  drop_spares
   uname -sm
   [ ! -x "$program" ] || sha256_of "$program"
 }
@@ -33,6 +35,10 @@ op_remove() {
   ! "$program" toybox about >/dev/null 2>&1 || live=$("$program" toybox live) || exit
   echo "$live"
   case $live in *[1-9]*) exit ;; esac
+  if drop_spares; then
+    # A spare notices within a second, and then its Codex exits.
+    for pause in 0.5 0.5 0.5 0.5 1 2 5; do ! is_running "$versions" || sleep $pause; done
+  fi
   if [ -e "$versions" ]; then
     ! is_running "$versions" || { echo "the Codex in $versions is still running" >&2 && exit 1; }
     remove_codex && echo codex || exit

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{ApprovalAnswer, Fault, JobId, Outcome, RecordId, RequestId, TurnEvent, TurnSpec};
 
+/// The folder of the files by which spares are found, under [`STATE_PATH`](super::STATE_PATH).
+pub const SPARES_FOLDER: &str = "spares";
+
 /// An ability that the first release's toybox lacks. A toybox lists its own in `toybox.initialize`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -69,6 +72,14 @@ pub struct RunnerStart {
     pub slots: usize,
     /// `None` for a turn that is part of no job.
     pub origin: Option<TurnOrigin>,
+    /// For how long a spare Codex may wait for the next turn. At 0, the turn neither uses nor leaves one.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub spare_ms: u64,
+}
+
+/// Shell text that drops all the spares of a host's account.
+pub fn drop_spares_command() -> String {
+    format!("rm \"$HOME/{}/{SPARES_FOLDER}\"/* 2>/dev/null", super::STATE_PATH)
 }
 
 /// The job that a turn belongs to, in enough detail for another controller to take the job over.
@@ -121,6 +132,17 @@ pub struct RunnerPoll {
     pub from: Option<u64>,
     /// How long to wait while there is nothing new.
     pub wait_ms: u64,
+}
+
+/// `runner.events` with one more option, which earlier releases ignore.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RunnerWait {
+    #[serde(flatten)]
+    pub poll: RunnerPoll,
+    /// Waits for the turn's end, and fails unless that comes in time and within one page of events.
+    #[serde(default)]
+    pub until_end: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod connection;
 mod detach;
 mod dialect;
 mod launch;
+mod login;
 mod meter;
 mod peer;
 mod process;
@@ -27,6 +28,7 @@ pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
     sqlite_home_functions, turn_mark,
 };
+pub use self::login::login_expiry;
 pub use self::meter::TransferMeter;
 pub use self::peer::{parse_raw_reply, parse_reply};
 pub use self::process::output_too_large;

@@ -33,6 +33,10 @@ impl AgentLink {
         self.point_at(socket)
             .inspect_err(|error| tracing::warn!(%error, "cannot link to the forwarded agent"))
             .ok()?;
+        self.path()
+    }
+
+    pub fn path(&self) -> Option<String> {
         self.path.to_str().map(str::to_owned)
     }
 

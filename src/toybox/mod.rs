@@ -19,6 +19,7 @@ mod runners;
 mod scripts;
 mod server;
 mod slots;
+mod spare;
 mod tasks;
 mod threads;
 mod workspace_files;

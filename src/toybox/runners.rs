@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::agent_link::AgentLink;
 use super::slots::WorkspaceSlots;
-use super::{AccountHome, ToyboxConfig, ToyboxServer, on_disk};
+use super::{AccountHome, ToyboxConfig, ToyboxServer, on_disk, spare};
 use crate::protocol::runner::{
-    RunnerAnswer, RunnerEvents, RunnerListing, RunnerPoll, RunnerStart, RunnerStartReply,
-    RunnerSteer, RunnerSummary, RunnerTarget, RunnerWithdraw,
+    RunnerAnswer, RunnerEvents, RunnerListing, RunnerStart, RunnerStartReply, RunnerSteer,
+    RunnerSummary, RunnerTarget, RunnerWait, RunnerWithdraw,
 };
 use crate::protocol::{Fault, FaultCode, Outcome, RecordId, Status};
 use crate::session::{TURN_VARIABLE, clear_turn_mark};
@@ -28,6 +28,7 @@ impl ToyboxServer {
     pub(super) async fn start_turn(&self, start: RunnerStart) -> Result<RunnerStartReply, Fault> {
         let record = self.record(&start.spec.id)?;
         let spec = start.spec.clone();
+        let may_use_spare = spare::is_wanted(&start, &self.config.launch);
         let marker = RecordMarker::new(Some(start), self.config.launch.clone());
         let fingerprint = marker.fingerprint.clone();
         let new_record = record.clone();
@@ -45,7 +46,9 @@ impl ToyboxServer {
                 RecordWriter::new(record, lock).finish(outcome.clone());
                 return Ok(RunnerStartReply { existed: false, outcome });
             }
-            self.config.detach(&record, lock)?;
+            if !(may_use_spare && self.config.hand_to_spare(&record, &lock).await) {
+                self.config.detach(&record, lock)?;
+            }
             return Ok(RunnerStartReply { existed: false, outcome: Status::Queued.into() });
         }
         tracing::debug!(id = %record.id(), "the turn exists, so it is not started again");
@@ -59,16 +62,21 @@ impl ToyboxServer {
         Ok(RunnerStartReply { existed: true, outcome })
     }
 
-    pub(super) async fn poll_turn(&self, poll: RunnerPoll) -> Result<RunnerEvents, Fault> {
+    pub(super) async fn poll_turn(&self, params: RunnerWait) -> Result<RunnerEvents, Fault> {
+        let RunnerWait { poll, until_end } = params;
         if let Some(pending) = self.poll_pending_run(&poll).await? {
             return Ok(pending);
         }
         let record = self.record(&poll.id)?;
-        let agent_link = AgentLink::of_turn(&self.config.home, &poll.id);
         if let Some(socket) = &self.config.agent {
+            let agent_link = AgentLink::of_turn(&self.config.home, &record.process_mark());
             agent_link.offer(socket, poll.from.is_some());
         }
         let wait = Duration::from_millis(poll.wait_ms).min(LONGEST_POLL);
+        if until_end && self.closing.run_until_cancelled(record.ends_soon(wait)).await != Some(true)
+        {
+            return Err(Fault::new(FaultCode::TimedOut, "the turn goes on"));
+        }
         let events = match self.closing.run_until_cancelled(record.poll(poll.from, wait)).await {
             Some(events) => events?,
             None => record.poll(poll.from, Duration::ZERO).await?,

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use super::{PipelineStep, TurnPipeline, kill_processes, lost};
 use crate::clock::timeout;
-use crate::codex::turn_files;
+use crate::codex::{SpareCodex, turn_files};
 use crate::protocol::{Fault, FaultCode, ToyboxKind, TurnPhase, TurnResult};
-use crate::session::HostConnection;
 use crate::text::format_duration;
 
 /// How long the search for a turn's remaining processes may take.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a spare gets to close its thread, before it is told to exit instead.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The time limit of each action that collects results, which runs after the turn's timeout too.
 const COLLECT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -30,7 +32,11 @@ impl TurnPipeline<'_> {
             let _ = self.enter(self.step, TurnPhase::Stopping);
             ending = ending.map_err(|fault| self.explain_stop(fault, was_waiting));
         }
+        let is_thread_closed = ending.is_ok() && self.close_thread_of_spare().await;
         self.stop_agent().await;
+        if !is_thread_closed {
+            self.close_spare();
+        }
         let was_prompted = self.step >= PipelineStep::Prompt;
         let has_toybox =
             self.codex.as_ref().is_some_and(|codex| codex.session().kind() != ToyboxKind::None);
@@ -81,22 +87,33 @@ impl TurnPipeline<'_> {
         })
     }
 
+    fn has_run_commands(&self) -> bool {
+        self.spec.workspace.setup.is_some()
+            || self.spec.checks.verify.is_some()
+            || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools)
+    }
+
+    /// If a spare has only answered, the result need not wait for its exit. Returns whether the thread
+    /// is stored and free for another Codex.
+    async fn close_thread_of_spare(&mut self) -> bool {
+        self.spare.is_some_and(|spare| spare.is_running() && spare.can_close_thread)
+            && !self.has_run_commands()
+            && matches!(timeout(CLOSE_TIMEOUT, self.codex().close_thread()).await, Ok(Ok(())))
+    }
+
     /// Returns whether every process was seen to end.
     async fn end_processes_and_take_changes(&mut self, has_failed: bool) -> bool {
-        let spec = self.spec;
-        let may_have_children = has_failed
-            || spec.workspace.setup.is_some()
-            || spec.checks.verify.is_some()
-            || self.codex.as_ref().is_some_and(|codex| codex.tracker.ran_tools);
+        let may_have_children = has_failed || self.has_run_commands();
         self.host.expect_launches(may_have_children.into());
         let end_processes = async {
-            let exits =
-                [&self.connection, &self.agent_connection].map(HostConnection::wait_for_exits);
+            let is_codex_left = self.spare.is_some_and(SpareCodex::is_running);
+            let mut exits = vec![self.connection.wait_for_exits()];
+            exits.extend((!is_codex_left).then(|| self.agent_connection.wait_for_exits()));
             let have_exited = !futures::future::join_all(exits).await.contains(&false);
             if have_exited && !may_have_children {
                 return true;
             }
-            let killed = timeout(KILL_TIMEOUT, kill_processes(self.host, &spec.id)).await;
+            let killed = timeout(KILL_TIMEOUT, kill_processes(self.host, self.mark)).await;
             killed.is_ok_and(|killed| killed.is_ok_and(|is_sure| is_sure || have_exited))
         };
         let take_changes = timeout(COLLECT_TIMEOUT, self.workspace.finish(&mut self.result));

@@ -94,7 +94,7 @@ impl TurnPipeline<'_> {
     pub(super) async fn kill_agent_processes(&mut self) -> Result<(), Fault> {
         self.host.expect_launches(1);
         self.agent_connection.wait_for_exits().await;
-        kill_processes(self.host, &agent_mark(&self.spec.id)).await.map(drop)
+        kill_processes(self.host, &agent_mark(self.mark)).await.map(drop)
     }
 
     async fn apply_control(&mut self, control: TurnControl) -> Result<(), Fault> {

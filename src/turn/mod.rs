@@ -21,6 +21,7 @@ mod lost;
 mod notices;
 mod record;
 mod rounds;
+mod spare;
 mod verdict;
 mod workspace_steps;
 
@@ -34,23 +35,40 @@ pub use self::record::{
     RecordDurability, RecordMarker, RecordStore, RecordWriter, TurnControl, TurnRecord,
 };
 use self::rounds::FollowUp;
+pub use self::spare::SpareAgent;
 use self::workspace_steps::{CheckoutAccess, TurnWorkspace};
-use crate::codex::{self, ActiveTurn, OpenThread};
+use crate::codex::{self, ActiveTurn, OpenThread, SpareCodex, ThreadOpening};
 use crate::protocol::{
-    Fault, FaultCode, Outcome, SandboxMode, Status, ThreadSpec, TurnEvent, TurnPhase, TurnResult,
-    TurnSpec,
+    Fault, FaultCode, Outcome, RecordId, SandboxMode, Status, ThreadSpec, TurnEvent, TurnPhase,
+    TurnResult, TurnSpec,
 };
 use crate::session::{HostConnection, LaunchFolder, RpcSession, ShellScript};
 
 /// Runs the turn until it ends, times out, or is canceled through its record.
 pub async fn run(host: &HostConnection, spec: &TurnSpec, writer: &mut RecordWriter) -> Outcome {
+    run_on(host, spec, writer, None).await
+}
+
+/// As [`run`], on the spare's Codex if that is as good as a new one. If the turn has started no process,
+/// that Codex may be left running with no thread, and the caller must end it.
+pub async fn run_on(
+    host: &HostConnection,
+    spec: &TurnSpec,
+    writer: &mut RecordWriter,
+    spare: Option<&SpareAgent>,
+) -> Outcome {
     let cancellation = writer.inbox().canceled();
-    let connection = host.for_turn(&spec.id);
+    let mark = spare.map_or(&spec.id, |spare| &spare.mark);
+    let spare = spare.map(|spare| &spare.codex);
+    let connection = host.for_turn(mark);
     let mut pipeline = TurnPipeline {
         host,
         workspace: TurnWorkspace::new(host, connection.clone(), spec),
         connection,
-        agent_connection: host.for_turn(&agent_mark(&spec.id)),
+        agent_connection: spare
+            .map_or_else(|| host.for_turn(&agent_mark(mark)), |spare| spare.connection.clone()),
+        mark,
+        spare,
         spec,
         writer,
         result: TurnResult::default(),
@@ -94,6 +112,9 @@ struct TurnPipeline<'a> {
     /// A connection that marks the processes of Codex and the agent. Those are killed before
     /// `--verify`, while a server that `--setup` started keeps running.
     agent_connection: HostConnection,
+    mark: &'a RecordId,
+    /// While it runs, it is either unused so far or the turn's Codex.
+    spare: Option<&'a SpareCodex>,
     spec: &'a TurnSpec,
     writer: &'a mut RecordWriter,
     result: TurnResult,
@@ -145,6 +166,11 @@ impl TurnPipeline<'_> {
         let is_stored = self.follow_up.is_some() || self.spec.thread != ThreadSpec::default();
         let reopening =
             (is_stored && self.result.thread_id.is_some()).then(|| self.follow_up_spec());
+        let spare = self.spare.filter(|spare| self.codex.is_none() && spare.is_current_in(&folder));
+        if spare.is_none() {
+            self.close_spare();
+        }
+        tracing::debug!(is_spare = spare.is_some(), "chose the turn's Codex");
         let Self { agent_connection, spec, codex, result, .. } = self;
         let open = async {
             let delegate = spec.thread.delegate();
@@ -152,12 +178,18 @@ impl TurnPipeline<'_> {
             let folder = if delegate.is_some() { &LaunchFolder::Workspace } else { &folder };
             let new_delegation = delegate.filter(|_| reopening.is_none());
             let wanted = reopening.as_ref().unwrap_or(*spec);
+            let how = ThreadOpening {
+                sets_effort: delegate.is_some(),
+                has_sandbox_started: spare.is_some_and(|spare| spare.has_sandbox_started),
+            };
             let request_thread = |session: &RpcSession| {
-                let request = || ActiveTurn::request_thread(session, wanted, delegate.is_some());
+                let request = || ActiveTurn::request_thread(session, wanted, how);
                 new_delegation.is_none().then(request)
             };
-            let (session, request) =
-                agent_connection.open_session_with(folder, &request_thread).await?;
+            let (session, request) = match spare {
+                Some(spare) => (spare.session.clone(), request_thread(&spare.session)),
+                None => agent_connection.open_session_with(folder, &request_thread).await?,
+            };
             result.pid = session.facts().pid;
             result.cwd.get_or_insert_with(|| session.facts().cwd.clone());
             let codex = match codex {
@@ -227,6 +259,12 @@ impl TurnPipeline<'_> {
     /// The folder in which the thread works. A stored thread has one of its own.
     fn folder(&self) -> LaunchFolder {
         LaunchFolder::from_workspace(self.result.cwd.as_deref())
+    }
+
+    fn close_spare(&self) {
+        if let Some(spare) = self.spare {
+            spare.close();
+        }
     }
 
     fn codex(&mut self) -> &mut ActiveTurn {

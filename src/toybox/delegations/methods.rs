@@ -173,7 +173,7 @@ impl ToyboxServer {
     async fn delegate(&self, name: &str, spec: TurnSpec) -> Result<Value, Fault> {
         let record = self.record(&spec.id)?;
         let slots = RunLimits::default().slots;
-        self.start_turn(runner::RunnerStart { spec, slots, origin: None }).await?;
+        self.start_turn(runner::RunnerStart { spec, slots, origin: None, spare_ms: 0 }).await?;
         let since = Instant::now();
         let id = loop {
             let outcome = record.outcome()?;

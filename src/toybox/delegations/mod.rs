@@ -15,7 +15,7 @@ use crate::protocol::delegation::{
 use crate::protocol::{Fault, FaultCode, Outcome, TurnSpec};
 use crate::session::HostConnection;
 use crate::turn::delegated::{self, DelegationFolders};
-use crate::turn::{self, RecordWriter, TurnRecord};
+use crate::turn::{self, RecordWriter, SpareAgent, TurnRecord};
 
 impl ToyboxServer {
     /// Stores a delegated turn in its delegation's record before the runner starts, or refuses it.
@@ -115,10 +115,11 @@ pub(super) async fn run(
     connection: &HostConnection,
     mut spec: TurnSpec,
     writer: &mut RecordWriter,
+    spare: Option<&SpareAgent>,
 ) -> Result<Outcome, Fault> {
     let (Some(delegate), Some(workspace)) = (spec.thread.delegate(), &connection.launch().cwd)
     else {
-        return Ok(turn::run(connection, &spec, writer).await);
+        return Ok(turn::run_on(connection, &spec, writer, spare).await);
     };
     let store = DelegationStore::new(home, workspace);
     let delegation = match &delegate.step {

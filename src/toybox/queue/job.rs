@@ -68,7 +68,12 @@ impl ScheduledRun {
         spec.limits.timeout_ms = Some(self.limits.timeout_ms).filter(|limit| *limit > 0);
         spec.limits.approval_handling = ApprovalHandling::Decline;
         spec.limits.confined = self.is_confined;
-        let start = RunnerStart { spec, slots: self.limits.slots, origin: Some(self.origin()) };
+        let start = RunnerStart {
+            spec,
+            slots: self.limits.slots,
+            origin: Some(self.origin()),
+            spare_ms: 0,
+        };
         Ok(Some((start, launch)))
     }
 }

@@ -58,7 +58,8 @@ impl ScriptTurn {
         };
         let server = ToyboxServer::without_client(config);
         let record = server.record(&spec.id)?;
-        let start = RunnerStart { spec, slots: self.limits.slots, origin: Some(origin) };
+        let start =
+            RunnerStart { spec, slots: self.limits.slots, origin: Some(origin), spare_ms: 0 };
         server.start_turn(start).await?;
         Ok(record)
     }

@@ -11,7 +11,7 @@ use crate::protocol::{TurnEvent, rpc};
 const LOG_LIMIT: u64 = 64 << 20;
 
 /// A page ends with the event that takes it past so many bytes.
-const PAGE_BYTES: u64 = 64 << 10;
+pub(super) const PAGE_BYTES: u64 = 64 << 10;
 
 pub(super) struct EventLogWriter {
     file: File,

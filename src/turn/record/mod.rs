@@ -12,6 +12,7 @@
 //! | `stderr.log` | what the runner printed, such as the reason for a panic |
 //! | `ending.json` | how the turn ended, while the notice of that is being sent |
 //! | `loss-noticed` | a process has taken on the notice that the runner has died |
+//! | `mark.json` | the mark of the turn's processes, if it runs on a spare; otherwise that is its id |
 //! | `runner.log` | the runner's debug log |
 //! | `cancel`, `answer-N`, `steer-N` | the inbox, written by others for the turn |
 //! | `result.json` | how the turn ended; never replaced, except by a tombstone when it is pruned |
@@ -57,6 +58,7 @@ const QUEUED: &str = "queued";
 const ANSWER: &str = "answered.json";
 const STDERR: &str = "stderr.log";
 const ENDING: &str = "ending.json";
+const PROCESS_MARK: &str = "mark.json";
 const RESULT: &str = "result.json";
 /// A file that is deleted to free space, so that the turn's end can be written on a full disk.
 const RESERVE: &str = "reserve";
@@ -223,7 +225,7 @@ impl TurnRecord {
     pub async fn poll(&self, from: Option<u64>, wait: Duration) -> Result<RunnerEvents, Fault> {
         let marker = self.marker()?;
         let deadline = Instant::now() + wait;
-        let mut pause = Duration::from_millis(5);
+        let mut pause = Duration::from_millis(2);
         let mut changes = self.changes.clone();
         loop {
             changes.as_mut().map(watch::Receiver::mark_unchanged);
@@ -251,6 +253,22 @@ impl TurnRecord {
         }
     }
 
+    /// Waits for the turn's end, and says whether it has come within `wait` and one page of events.
+    pub async fn ends_soon(&self, wait: Duration) -> bool {
+        let deadline = Instant::now() + wait;
+        let mut from = 0;
+        while let Some(left) = deadline.checked_duration_since(Instant::now())
+            && let Ok(polled) = self.poll(Some(from), left).await
+            && polled.next < log::PAGE_BYTES
+        {
+            if !polled.outcome.status.is_live() {
+                return true;
+            }
+            from = polled.next;
+        }
+        false
+    }
+
     /// Returns `true` to the first caller, who is to send the notice that the runner has died.
     pub fn claim_notice_of_loss(&self) -> Result<bool, Fault> {
         self.create_once("loss-noticed", &())
@@ -259,6 +277,20 @@ impl TurnRecord {
     /// The file that a runner gets as its stderr.
     pub fn create_stderr(&self) -> io::Result<File> {
         File::create(self.folder.join(STDERR))
+    }
+
+    /// Moves the file that a spare has as its stderr into the record.
+    pub fn adopt_stderr(&self, file: &Path) -> io::Result<()> {
+        fs::rename(file, self.folder.join(STDERR))
+    }
+
+    /// The name by which the turn's processes and its link to the SSH agent are found.
+    pub fn process_mark(&self) -> RecordId {
+        self.read(PROCESS_MARK).ok().flatten().unwrap_or_else(|| self.id().into())
+    }
+
+    pub fn set_process_mark(&self, mark: &RecordId) -> Result<(), Fault> {
+        self.create_once(PROCESS_MARK, mark).map(drop)
     }
 
     pub fn create_runner_log(&self) -> io::Result<File> {

@@ -67,7 +67,8 @@ mod tests {
         let store = RecordStore::new(folder.path().into(), RecordDurability::Cached);
         for number in 0..100 {
             let record = store.get(&number.to_string().into()).unwrap();
-            let start = RunnerStart { spec: TurnSpec::default(), slots: 1, origin: None };
+            let start =
+                RunnerStart { spec: TurnSpec::default(), slots: 1, origin: None, spare_ms: 0 };
             let marker = RecordMarker::new(Some(start), LaunchSettings::default());
             let _lock = record.create(marker).unwrap();
             let moved_to = || record.outcome().unwrap().result.and_then(|result| result.moved_to);

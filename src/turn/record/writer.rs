@@ -16,13 +16,15 @@ use crate::protocol::{Fault, Outcome, Status, TurnEvent, TurnResult, rpc};
 const SPACE_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 const SPACE_POLL: Duration = Duration::from_millis(500);
 
+const ANSWER_SYNC_DELAY: Duration = Duration::from_millis(250);
+
 /// Dropping it without [`RecordWriter::finish`] leaves a turn that reads as lost.
 pub struct RecordWriter {
     record: TurnRecord,
     log: Option<log::EventLogWriter>,
     started_at: Option<Instant>,
     // The lock is dropped first, so that a reader whom the closing channel wakes finds it free.
-    _lock: File,
+    lock: File,
     changes: watch::Sender<()>,
 }
 
@@ -33,7 +35,7 @@ impl RecordWriter {
         // Events are only displayed, so a turn can run without its log.
         let log = log::EventLogWriter::create(&record.folder.join(EVENTS)).ok();
         let record = TurnRecord { changes: Some(listener), ..record };
-        Self { record, log, started_at: None, _lock: lock, changes }
+        Self { record, log, started_at: None, lock, changes }
     }
 
     pub fn record(&self) -> &TurnRecord {
@@ -70,9 +72,19 @@ impl RecordWriter {
         absent_as_none(&path, remove()).map(drop)
     }
 
-    /// Stores Codex's answer, so that it survives a crash in a later step.
+    /// Stores Codex's answer, so that it survives a crash in a later step. It is synced only if the
+    /// result has not replaced it in a moment.
     pub fn save_answer(&self, result: &TurnResult) {
-        if let Err(fault) = self.record.replace(ANSWER, &rpc::line(result), self.record.durability)
+        let TurnRecord { folder, durability, .. } = self.record.clone();
+        if durability == RecordDurability::Synced {
+            tokio::spawn(async move {
+                tokio::time::sleep(ANSWER_SYNC_DELAY).await;
+                File::open(folder.join(ANSWER))?.sync_all()?;
+                File::open(folder)?.sync_all()
+            });
+        }
+        if let Err(fault) =
+            self.record.replace(ANSWER, &rpc::line(result), RecordDurability::Cached)
         {
             // The answer is still in memory, and the turn's end writes it again.
             tracing::warn!(%fault, "the answer could not be saved early");
@@ -98,7 +110,12 @@ impl RecordWriter {
     /// As [`Self::finish`], but on a full disk the turn stays alive with its result until there is
     /// room, or until it is canceled.
     pub async fn finish_when_there_is_room(mut self, outcome: Outcome) {
-        let ending = self.ending(outcome);
+        self.end_when_there_is_room(self.ending(outcome)).await;
+        // A runner also has the lock as its stdin, and may live on for a moment.
+        let _ = self.lock.unlock();
+    }
+
+    async fn end_when_there_is_room(&mut self, ending: RecordedEnd) {
         let began = Instant::now();
         let mut has_said_why = false;
         while let Err(fault) = self.try_end(&ending) {

@@ -9,6 +9,7 @@ mod replies;
 mod requests;
 mod runners;
 mod soak;
+mod spare;
 mod step_in;
 mod storage;
 

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use tokio::sync::oneshot;
 
 use super::rebalance::{self, QueuePlace};
 use super::record_client::{PollResult, RecordClient};
-use super::runner::{HEARTBEAT, ReconnectWindow};
+use super::runner::{HEARTBEAT, ReconnectWindow, watch_for_early_end};
 use super::{ActiveTask, supervised};
 use crate::fleet::job::FollowUntil;
 use crate::fleet::run::FinishedWork;
@@ -71,6 +72,9 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
     let mut asked = None;
     let waits = until != FollowUntil::FirstStatus;
     let mut place = QueuePlace::new();
+    let first_id = task.id().clone();
+    let mut early_end = watch_for_early_end(task).fuse();
+    let mut events_taken = 0;
     while !task.turn.has_ended() {
         if task.turn.plan.host != task.context.host.name {
             return follow_in_journal(task).await;
@@ -83,6 +87,10 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
             true => PollResult::Missing(Fault::new(FaultCode::NotFound, "it has not been sent")),
             false => tokio::select! {
                 polled = client.poll(task, poll, reconnect) => polled?,
+                Some(mut ended) = &mut early_end, if waits && *task.id() == first_id => {
+                    ended.events.drain(..ended.events.len().min(events_taken));
+                    PollResult::Events(Box::new(ended))
+                }
                 destination = place.destination() => {
                     if let Some(host) = destination {
                         Box::pin(place.withdraw(task, host)).await;
@@ -100,7 +108,10 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
             },
         };
         match polled {
-            PollResult::Events(events) => take_events(task, *events).await,
+            PollResult::Events(polled) => {
+                events_taken += polled.events.len();
+                take_events(task, *polled).await;
+            }
             PollResult::Missing(_) if waits && place.awaits_another_machine(task) => {
                 tokio::time::sleep(Duration::from_millis(250)).await;
                 continue;

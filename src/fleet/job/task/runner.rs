@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
@@ -12,7 +14,8 @@ use crate::clock;
 use crate::fleet::job::FollowUntil;
 use crate::journal::TaskEvent;
 use crate::protocol::runner::{
-    RunnerStart, RunnerStartReply, RunnerTarget, ToyboxFeature, TurnOrigin,
+    RunnerEvents, RunnerPoll, RunnerStart, RunnerStartReply, RunnerTarget, RunnerWait,
+    ToyboxFeature, TurnOrigin,
 };
 use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnEvent, TurnPhase, hint};
 use crate::session::RpcSession;
@@ -82,8 +85,12 @@ async fn call_start(task: &mut ActiveTask) -> Result<RunnerStartReply, Fault> {
         batch: plan.owner.clone().filter(|_| !waits),
         contest: plan.contest,
     };
-    let start =
-        RunnerStart { spec: task.spec()?, slots: task.context.host.slots, origin: Some(origin) };
+    let start = RunnerStart {
+        spec: task.spec()?,
+        slots: task.context.host.slots,
+        origin: Some(origin),
+        spare_ms: task.context.connection.launch().persist().as_millis() as u64,
+    };
     task.role = CommandRole::Starter;
     match call(task, ToyboxMethod::RunnerStart, &start, ReconnectWindow::None).await {
         Err(fault) if fault.code == FaultCode::LinkLost => {}
@@ -97,6 +104,23 @@ async fn call_start(task: &mut ActiveTask) -> Result<RunnerStartReply, Fault> {
         }
         started => started,
     }
+}
+
+/// Asks for the end of a turn that has just started, with all its events. A poll returns at the first
+/// event, so the end of a short turn would otherwise wait for the round trips of its progress.
+/// `None` if the turn is not short, and on any failure, which the polls then meet too.
+pub(super) fn watch_for_early_end(task: &ActiveTask) -> BoxFuture<'static, Option<RunnerEvents>> {
+    let is_new = matches!(task.role, CommandRole::Starter) && task.next_event == 0;
+    let session = is_new.then(|| task.context.connection.shared_session().now_or_never());
+    let wait_ms = HEARTBEAT.as_millis() as u64;
+    let poll = RunnerPoll { id: task.id().to_owned(), from: Some(0), wait_ms };
+    let watch = async move {
+        let session = session??.ok()?;
+        let wait = RunnerWait { poll, until_end: true };
+        let ended: RunnerEvents = session.call(ToyboxMethod::RunnerEvents, wait).await.ok()?;
+        (!ended.outcome.status.is_live()).then_some(ended)
+    };
+    watch.boxed()
 }
 
 /// Handles a record that the host does not have. If the command that sent the turn is gone, a
