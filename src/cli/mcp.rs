@@ -7,12 +7,14 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::environment::{local_settings, variable};
+use super::global::GlobalOptions;
 use super::output::{self, OutputFormat};
-use super::{CommandContext, CommandExit, CommandLine, CommandResult};
+use super::{CommandContext, CommandExit, CommandLine, CommandResult, usage_error};
 use crate::fleet::service::FleetService;
 use crate::fleet::{Fleet, ResultAudience};
 use crate::inventory::fold_names;
-use crate::mcp::config::{CodexConfigFile, ServerLaunch, TableHealth};
+use crate::mcp::McpOptions;
+use crate::mcp::config::{CodexConfigFile, DEFAULT_TOOL_TIMEOUT, ServerLaunch, TableHealth};
 use crate::protocol::Fault;
 use crate::text::printable;
 use crate::transport::HostRoute;
@@ -24,17 +26,29 @@ use crate::{atomic, mcp};
 pub enum McpCommand {
     /// Serve tools for the selected hosts, and no others, on stdin and stdout
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp serve")]
-    Serve,
+    Serve(AgentGrants),
     /// Add the server, with the selected hosts, to Codex's config.toml
     #[command(after_help = "Example:\n  codex-fleet -i fleet.toml -H gpu mcp install")]
     Install {
         /// Also tell agents to look for overlap before they edit, in a block of this file [default: AGENTS.md in Codex's home]
         #[arg(long, value_name = "FILE")]
         agent_rules: Option<Option<PathBuf>>,
+        #[command(flatten)]
+        grants: AgentGrants,
     },
     /// Say whether the server in Codex's config.toml is absent, stale, holding a raw secret, or good
     #[command(after_help = "Example:\n  codex-fleet mcp doctor")]
     Doctor,
+}
+
+#[derive(Default, clap::Args)]
+pub struct AgentGrants {
+    /// Let the agent call the workspaces' functions, which run outside any sandbox
+    #[arg(long)]
+    allow_functions: bool,
+    /// Let the agent attach the unhidden files in this folder by their paths; repeatable
+    #[arg(long, value_name = "DIR")]
+    allow_attach: Vec<PathBuf>,
 }
 
 /// The server needs these to log in, to share our journal, and to find Codex's home for `local`.
@@ -65,14 +79,40 @@ struct AgentRules {
 impl McpCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         match self {
-            Self::Serve => serve(context).await,
-            Self::Install { agent_rules } => install(context, agent_rules),
+            Self::Serve(grants) => serve(context, &grants).await,
+            Self::Install { agent_rules, grants } => install(context, agent_rules, &grants),
             Self::Doctor => doctor(context),
         }
     }
 }
 
-async fn serve(context: &CommandContext) -> CommandResult {
+impl AgentGrants {
+    fn attach_folders(&self) -> Result<Vec<PathBuf>, Fault> {
+        let resolve = |folder: &PathBuf| {
+            let found = folder.canonicalize().ok().filter(|path| path.is_dir());
+            found.ok_or_else(|| {
+                usage_error(format!("--allow-attach: no folder {}", folder.display()))
+            })
+        };
+        self.allow_attach.iter().map(resolve).collect()
+    }
+
+    fn args_to_store(&self) -> Result<Vec<String>, Fault> {
+        let folders = self.attach_folders()?.into_iter();
+        let folders = folders.map(|folder| format!("--allow-attach={}", folder.display()));
+        let functions = self.allow_functions.then(|| "--allow-functions".to_owned());
+        Ok(functions.into_iter().chain(folders).collect())
+    }
+}
+
+async fn serve(context: &CommandContext, grants: &AgentGrants) -> CommandResult {
+    let config = CodexConfigFile::read(&config_path(context)).ok();
+    let codex_timeout = config.and_then(|config| config.tool_timeout());
+    let options = McpOptions {
+        allows_functions: grants.allow_functions,
+        attach_folders: grants.attach_folders()?,
+        codex_timeout: codex_timeout.unwrap_or(DEFAULT_TOOL_TIMEOUT),
+    };
     if context.global.dry_run {
         return context.dry_run_on_hosts(&context.hosts()?, "offer it to an agent").await;
     }
@@ -81,7 +121,7 @@ async fn serve(context: &CommandContext) -> CommandResult {
     let [mut terminate, mut hangup] = [SignalKind::terminate(), SignalKind::hangup()]
         .map(|kind| signal(kind).expect("these signals can be caught"));
     let served = tokio::select! {
-        served = mcp::serve(service.clone(), tokio::io::stdin(), tokio::io::stdout()) => served,
+        served = mcp::serve(service.clone(), options, tokio::io::stdin(), tokio::io::stdout()) => served,
         () = context.interrupt.cancelled() => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = hangup.recv() => Ok(()),
@@ -91,9 +131,13 @@ async fn serve(context: &CommandContext) -> CommandResult {
     Ok(if context.interrupt.is_cancelled() { CommandExit::Interrupted } else { CommandExit::Ok })
 }
 
-fn install(context: &CommandContext, agent_rules: Option<Option<PathBuf>>) -> CommandResult {
+fn install(
+    context: &CommandContext,
+    agent_rules: Option<Option<PathBuf>>,
+    grants: &AgentGrants,
+) -> CommandResult {
     let path = config_path(context);
-    let launch = server_launch(context)?;
+    let launch = server_launch(context, grants)?;
     launch.check()?;
     if !has_codex(&path) {
         let message = "Codex is not installed, so nothing was changed.";
@@ -156,7 +200,10 @@ fn doctor(context: &CommandContext) -> CommandResult {
         Some(args) => {
             ServerLaunch { command: own_command(context)?, args, variables: variables(false) }
         }
-        None => server_launch(context)?,
+        None => {
+            let stored = config.args().and_then(|args| parse_serve_args(&args));
+            server_launch(context, &stored.map(|(_, grants)| grants).unwrap_or_default())?
+        }
     };
     let (state, message) = match (config.health(&launch), start_error) {
         (TableHealth::Absent, _) => ("absent", "has no codex-fleet server".to_owned()),
@@ -204,17 +251,22 @@ fn print_state(
 }
 
 fn start_error_of(args: &[String], home: &Path) -> Option<String> {
+    let Some((global, grants)) = parse_serve_args(args) else {
+        return Some("its arguments are not those of `mcp serve`".to_owned());
+    };
+    let of_hosts = global.selection(home).ok()?.hosts().err().map(|error| error.to_string());
+    of_hosts.or_else(|| grants.attach_folders().err().map(|fault| fault.message))
+}
+
+fn parse_serve_args(args: &[String]) -> Option<(GlobalOptions, AgentGrants)> {
     let words = ["codex-fleet"].into_iter().chain(args.iter().map(String::as_str));
-    match CommandLine::try_parse_from(words) {
-        Ok(CommandLine { command: super::TopLevelCommand::Mcp(McpCommand::Serve), global }) => {
-            global.selection(home).ok()?.hosts().err().map(|error| error.to_string())
-        }
-        _ => Some("its arguments are not those of `mcp serve`".to_owned()),
-    }
+    let CommandLine { command, global } = CommandLine::try_parse_from(words).ok()?;
+    let super::TopLevelCommand::Mcp(McpCommand::Serve(grants)) = command else { return None };
+    Some((global, grants))
 }
 
 /// A command line that serves the selected hosts, whatever folder Codex starts it in.
-fn server_launch(context: &CommandContext) -> CommandResult<ServerLaunch> {
+fn server_launch(context: &CommandContext, grants: &AgentGrants) -> CommandResult<ServerLaunch> {
     let selection = context.selection()?;
     let hosts = context.hosts()?;
     let mut global = context.global.clone();
@@ -225,6 +277,7 @@ fn server_launch(context: &CommandContext) -> CommandResult<ServerLaunch> {
         _ => Some(cwd),
     });
     let args = ["mcp", "serve"].map(str::to_owned).into_iter().chain(global.args_to_store());
+    let args = args.chain(grants.args_to_store()?);
     let command = own_command(context)?;
     Ok(ServerLaunch { command, args: args.collect(), variables: variables(true) })
 }

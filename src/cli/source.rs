@@ -50,12 +50,6 @@ impl SourceArgs {
             let repository = repository.map_err(|why| usage_error(format!("--base: {why}")))?;
             Ok(Arc::new(CodeSource::Repository(repository)))
         };
-        // A repository that is named twice would get two tasks that push to one branch.
-        let mut sources =
-            repositories.into_iter().map(at_base).collect::<CommandResult<Vec<_>>>()?;
-        let mut seen = std::collections::HashSet::new();
-        sources
-            .retain(|source| seen.insert((source.cache_name(), source.base().map(str::to_owned))));
-        Ok(sources)
+        repositories.into_iter().map(at_base).collect()
     }
 }

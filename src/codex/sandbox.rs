@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::calls::{ExecCommand, ExecReply, ThreadReply, call};
-use crate::protocol::{Fault, FaultCode, SandboxMode};
+use crate::protocol::{Fault, FaultCode, SandboxMode, TurnChecks};
 use crate::session::RpcSession;
 
 /// The permission profile that [`ThreadSandbox::with_network`] defines.
@@ -16,17 +16,20 @@ pub struct ThreadSandbox {
     /// Codex's older description of a sandbox, which is exact where there is no profile.
     policy: Value,
     cwd: Option<String>,
+    /// Whether the approval policy is `untrusted`, under which a person sees commands before they run.
+    asks_first: bool,
 }
 
 impl ThreadSandbox {
     pub(super) fn of(reply: &ThreadReply) -> Self {
         let profile = reply.active_permission_profile.as_ref().map(|profile| profile.id.clone());
-        Self { profile, policy: reply.sandbox.clone(), cwd: reply.cwd.clone() }
+        let asks_first = reply.approval_policy.as_ref().is_some_and(|policy| policy == "untrusted");
+        Self { profile, policy: reply.sandbox.clone(), cwd: reply.cwd.clone(), asks_first }
     }
 
     /// The narrowest sandbox, in the app-server's own folder.
     pub(super) fn read_only() -> Self {
-        Self { profile: None, policy: json!({"type": "readOnly"}), cwd: None }
+        Self { profile: None, policy: json!({"type": "readOnly"}), cwd: None, asks_first: false }
     }
 
     pub(super) fn none() -> Self {
@@ -79,6 +82,21 @@ impl ThreadSandbox {
     /// Whether commands go through a sandbox that Codex must start.
     pub(super) fn is_enforced(&self) -> bool {
         matches!(self.mode(), Some(SandboxMode::ReadOnly | SandboxMode::WorkspaceWrite))
+    }
+
+    /// Refuses a `verify` of an agent's choice if it would be a plain shell on the host, or a way around
+    /// the approvals that the turn's own commands need.
+    pub fn check_verify(&self, checks: &TurnChecks) -> Result<(), Fault> {
+        let why = match (self.is_enforced(), self.asks_first) {
+            _ if checks.verify.is_none() || !checks.verify_needs_sandbox => return Ok(()),
+            (true, false) => return Ok(()),
+            (true, true) => "the approval that this host's commands need",
+            (false, _) => "a sandbox",
+        };
+        let message = format!("the prompt was not sent: `verify` would run without {why}");
+        Err(Fault::new(FaultCode::OptionRefused, message).hint(
+            "leave it out; or the user can add it to the host's `allow_commands` in the inventory",
+        ))
     }
 
     /// Runs a command with no time limit. The call is sent at once.

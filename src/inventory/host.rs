@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::DeserializeFromStr;
 
 use super::error::quoted;
-use super::{InventoryError, MAX_NAME_BYTES};
+use super::{AllowedInputs, InventoryError, MAX_NAME_BYTES};
 use crate::protocol::{LaunchSettings, TurnOptions, TurnSpec};
 use crate::transport::HostRoute;
 use crate::transport::ssh::is_ipv6;
@@ -22,6 +22,9 @@ pub struct Host {
     /// The command for notices, for turns that have no `--notify`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notify: Option<String>,
+    /// Only a server reads this, from the current inventory.
+    #[serde(skip)]
+    pub allowed: AllowedInputs,
     /// How many turns may run on the host at once.
     pub slots: usize,
     pub groups: Vec<String>,

@@ -2,6 +2,7 @@
 //! command's flags, loads the [`Inventory`] file, and returns each selected [`Host`] with its settings
 //! resolved. [`import`] and [`disable_host`] edit the file.
 
+mod allowed;
 mod edit;
 mod error;
 mod file;
@@ -16,6 +17,7 @@ mod source;
 mod source_command;
 mod table;
 
+pub use allowed::{AllowedInputs, RepositoryPattern};
 pub use edit::disable_host;
 pub use error::InventoryError;
 pub use file::Inventory;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{Host, HostName};
+use super::{AllowedInputs, Host, HostName, RepositoryPattern};
 use crate::protocol::{ApprovalPolicy, LaunchSettings, SandboxMode, ToyboxChoice, TurnOptions};
 use crate::transport::HostRoute;
 use crate::transport::ssh::SshConfigSource;
@@ -29,6 +29,8 @@ pub struct HostSettings {
     pub approval_policy: Option<ApprovalPolicy>,
     pub permissions: Option<String>,
     pub notify: Option<String>,
+    pub allow_commands: Option<Vec<String>>,
+    pub allow_repos: Option<Vec<RepositoryPattern>>,
     pub slots: Option<usize>,
     pub vars: serde_json::Map<String, serde_json::Value>,
     pub disabled: Option<bool>,
@@ -95,6 +97,10 @@ impl SettingsStack<'_> {
             launch,
             turn,
             notify: self.strongest(|layer| &layer.notify),
+            allowed: AllowedInputs {
+                commands: self.strongest(|layer| &layer.allow_commands).unwrap_or_default(),
+                repos: self.strongest(|layer| &layer.allow_repos).unwrap_or_default(),
+            },
             slots: self.strongest(|layer| &layer.slots).unwrap_or(DEFAULT_SLOTS),
             groups,
             vars,

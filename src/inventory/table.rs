@@ -16,7 +16,7 @@ use toml::de::{DeString, DeTable, DeValue};
 use super::error::quoted;
 use super::host::{check_name, ssh_route};
 use super::source::SourceFile;
-use super::{HostName, HostSettings, InventoryError};
+use super::{HostName, HostSettings, InventoryError, RepositoryPattern};
 use crate::protocol::LaunchSettings;
 use crate::transport::HostRoute;
 use crate::transport::ssh::SshConfigSource;
@@ -125,6 +125,10 @@ impl InventoryTable {
             "approval_policy" => settings.approval_policy = Some(field.variant()?),
             "permissions" => settings.permissions = Some(field.non_empty_text()?),
             "notify" => settings.notify = Some(field.text()?),
+            "allow_commands" => {
+                settings.allow_commands = Some(field.list(TomlField::non_empty_text)?)
+            }
+            "allow_repos" => settings.allow_repos = Some(field.list(TomlField::repositories)?),
             "slots" => settings.slots = Some(field.count(MAX_SLOTS)?),
             "vars" => settings.vars = field.object()?,
             "disabled" => settings.disabled = Some(field.flag()?),
@@ -297,6 +301,10 @@ impl<'a> TomlField<'a> {
         Ok(Spanned::new(self.value.span(), name))
     }
 
+    fn repositories(self) -> Result<RepositoryPattern, InventoryError> {
+        RepositoryPattern::parse(&self.text()?).map_err(|why| self.at_value(why.to_owned().into()))
+    }
+
     fn variable(self) -> Result<(String, String), InventoryError> {
         check_variable(self.name()).map_err(|error| self.at_key(error))?;
         Ok((self.name().to_owned(), self.text()?))
@@ -363,7 +371,7 @@ const SOURCE_KEYS: [&str; 4] = ["command", "timeout", "ssh", "connect"];
 
 const SHARED_KEYS: &str = "ssh_config identity_file cwd toybox toybox_command codex_command \
     codex_args path_prepend env inherit_env model effort sandbox approval_policy permissions slots \
-    notify persist vars disabled";
+    notify allow_commands allow_repos persist vars disabled";
 
 const TOYBOXES: [&str; 4] = ["auto", "builtin", "codex-toys", "none"];
 

@@ -18,7 +18,9 @@ If you have codex-fleet's tools:
 - Before you edit files or give out work, call `fleet_overlap` with those files.
 - If a change there has a `task`, put your question to it with `codex_job_ask`. Otherwise tell the user.
   Never undo or overwrite work that is not yours.
-- When you start a job, name in `files` what it will edit.
+- When you start a job, name in `files` what it will edit, and give a `verify` command that tests it.
+- Wait for a job with a long `waitSeconds`. If it goes astray, read `codex_job_log` and use
+  `codex_job_steer`. Steer or cancel only your own jobs, unless the user asks.
 ";
 
 /// Adds the block to the file, or renews it, and returns whether the file lacked it as it is now.

@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 
 use super::McpServer;
 use super::hosts::HostsParams;
-use super::result::{
-    NextCall, RESULT_BYTES, ToolError, ToolResult, clip, is_routine, without_nulls,
-};
+use super::result::{NextCall, ToolError, ToolResult, without_nulls};
+use super::size::{RESULT_COST, cost};
 use super::transport::DeliverySlot;
 use crate::protocol::deferred::DeferredRun;
 use crate::text::one_line;
@@ -19,8 +18,11 @@ use crate::text::one_line;
 /// The command line uses the cursor `default`, so neither takes results from the other.
 const CURSOR: &str = "mcp";
 
-/// The bytes for deferred results. The rest is for their rows, and for the hosts that failed.
-const RUN_BYTES: usize = RESULT_BYTES * 2 / 3;
+/// The cost of the deferred results in one call. The rest is for the hosts that failed.
+const RUNS_COST: usize = RESULT_COST * 2 / 3;
+
+/// The cost of a row, apart from its host's name and its results.
+const ROW_COST: usize = 150;
 
 #[tool_router(router = collect_tools, vis = "pub(super)")]
 impl McpServer {
@@ -43,53 +45,37 @@ impl McpServer {
         let queues = self.service.queues();
         let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
 
-        let mut bytes_left = RUN_BYTES;
+        let mut cost_left = RUNS_COST;
         let mut total = 0;
-        let mut is_clipped = false;
-        let mut fitting_runs = HashMap::new();
-        for entry in &report.entries {
+        let mut delivered = HashMap::new();
+        let mut result = ToolResult::of(&report, |entry| {
             let batch = entry.result().and_then(|result| result.reply.as_ref());
             let runs = batch.map_or(&[][..], |batch| &batch.intents);
             total += runs.len();
             let fitting = runs.iter().map_while(|run| {
-                let mut clipped = false;
-                let mut summary = clip(&summarize_run(&run.unpack()), RUN_BYTES / 2, &mut clipped);
-                let size = summary.to_string().len();
+                let summary = without_nulls(summarize_run(&run.unpack()));
+                let size = cost(&summary) + cost(&entry.subject.host) + ROW_COST;
                 // Always include the first result, or a large one would block all others.
-                bytes_left =
-                    bytes_left.checked_sub(size).or((bytes_left == RUN_BYTES).then_some(0))?;
-                summary["clipped"] = json!(clipped.then_some(true));
-                is_clipped |= clipped;
+                cost_left = cost_left.checked_sub(size).or((cost_left == RUNS_COST).then_some(0))?;
                 Some(summary)
             });
-            fitting_runs.insert(entry.subject.host.as_str(), fitting.collect::<Vec<_>>());
-        }
+            let intents: Vec<_> = fitting.collect();
+            if !intents.is_empty() {
+                delivered.insert(entry.subject.host.to_string(), intents.len());
+            }
+            Some(json!({"intents": intents}))
+        });
         // A result is given only once, so rows with results go first, ahead of failed hosts.
-        let mut entries: Vec<_> = report.entries.iter().map(|entry| &**entry).collect();
-        entries.sort_by_key(|entry| {
-            (fitting_runs[entry.subject.host.as_str()].is_empty(), is_routine(entry.outcome.status))
-        });
-        let mut result = ToolResult::of_first(&report, entries, RESULT_BYTES - RUN_BYTES, |_| {
-            Some(json!({"intents": []}))
-        });
-        let mut delivered = HashMap::new();
-        for row in &mut result.results {
-            let intents = &fitting_runs[row.host.as_str()];
-            delivered.insert(row.host.clone(), intents.len());
-            row.result = Some(without_nulls(json!({"intents": intents})));
-        }
+        result.results.sort_by_key(|row| !delivered.contains_key(&row.host));
+        result.leading_rows = delivered.len();
         delivery.limit(|host| delivered.get(host.as_str()).copied().unwrap_or(0));
         delivery_slot.put(delivery);
 
-        if is_clipped {
-            result = result
-                .note("The user can read a `clipped` one with `codex-fleet deferred pull ID`.");
-        }
         if let left @ 1.. = total - delivered.values().sum::<usize>() {
             result.next = Some(NextCall::new("fleet_collect", json!({"hosts": params.hosts})));
             result = result.note(format!("{left} more are waiting."));
         }
-        Ok(Json(result))
+        self.respond(result)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The tools that list hosts, check that they are ready, and list their folders.
+//! The tools that list hosts, check that they are ready and list their folders, and `fleet_more`.
 
 use std::sync::Arc;
 
@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::McpServer;
-use super::result::{NextCall, ToolError, ToolResult};
+use super::result::{NextCall, ToolError, ToolResult, without_nulls};
+use super::size::{RESULT_COST, cost};
 use crate::fleet::{CALL_TIMEOUT, FleetReport, ReportEntry, ReportSubject, WorkContext};
 use crate::inventory::Host;
 use crate::ops::folders::{self, FolderPage, SubfolderPath};
@@ -40,6 +41,13 @@ struct FoldersParams {
     path: Option<String>,
     /// The `nextCursor` of the page before.
     cursor: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct MoreParams {
+    /// From a result's `more`, or from a `clipped` row.
+    cursor: String,
 }
 
 #[serde_with::skip_serializing_none]
@@ -73,19 +81,23 @@ impl McpServer {
         Parameters(params): Parameters<HostsParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let entry = |host: Host| {
+            let repos: Vec<_> = host.allowed.repos.iter().map(ToString::to_string).collect();
             let mut result = json!({
                 "workspace": host.launch.cwd,
                 "groups": Some(host.groups).filter(|groups| !groups.is_empty()),
+                "allowRepos": Some(repos).filter(|repos| !repos.is_empty()),
+                "allowCommands": Some(host.allowed.commands).filter(|all| !all.is_empty()),
             });
             for (key, value) in json!(host.turn).as_object().into_iter().flatten() {
                 result[key] = value.clone();
             }
             let subject = ReportSubject { host: host.name, task: None };
-            Arc::new(ReportEntry { subject, outcome: Outcome::ok(result), duration_ms: None })
+            let outcome = Outcome::ok(without_nulls(result));
+            Arc::new(ReportEntry { subject, outcome, duration_ms: None })
         };
         let entries = self.hosts(params.hosts.as_ref())?.into_iter().map(entry).collect();
         let answer = ToolResult::whole(&FleetReport { job: None, entries });
-        Ok(Json(answer.note("No host was contacted: `ok` means only that you may use it.")))
+        self.respond(answer.note("No host was contacted: `ok` means only that you may use it."))
     }
 
     /// Check that hosts are ready for a job: reachable, with Codex installed and logged in, and a
@@ -98,25 +110,25 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let report = self.service.jobs.fleet.preflight(&hosts).await;
-        Ok(Json(ToolResult::of(&report, |entry| {
+        self.respond(ToolResult::of(&report, |entry| {
             let PreflightResult { toybox, mut checks, .. } = entry.result()?.clone();
             let error = entry.outcome.error.as_ref().map(|fault| &fault.message);
             checks.retain(|check| check.status != CheckStatus::Ok && Some(&check.detail) != error);
             let checks = Some(checks).filter(|checks| !checks.is_empty());
             Some(json!({"toybox": toybox, "checks": checks}))
-        })))
+        }))
     }
 
     /// List the folders directly inside one folder of a host's workspace, to find a `cwd` for
     /// codex_job_start. It gives up to 100 names, and `nextCursor` if there are more. It lists no
-    /// files, links, hidden or credential folders, and nothing outside the workspace.
+    /// files, hidden or credential folders, and nothing outside the workspace.
     #[tool(annotations(title = "List folders", read_only_hint = true, open_world_hint = false))]
     async fn codex_folders(
         &self,
         Parameters(params): Parameters<FoldersParams>,
     ) -> Result<Json<FoldersResult>, ToolError> {
         let host = self.one_host(params.host.clone())?;
-        let folder = subfolder(params.path.as_deref().unwrap_or_default())?;
+        let folder: SubfolderPath = params.path.as_deref().unwrap_or_default().parse()?;
         let list = |context: WorkContext| {
             let folder = folder.clone();
             let after = params.cursor.clone();
@@ -128,8 +140,14 @@ impl McpServer {
         let report = fleet.each_host(std::slice::from_ref(&host), CALL_TIMEOUT, list).await;
         let outcome = &report.entries[0].outcome;
         outcome.error.clone().map_or(Ok(()), Err)?;
-        let FolderPage { names, next } =
+        let FolderPage { mut names, mut next } =
             outcome.result.clone().expect("a listing without an error has a page");
+        // The path is in the result twice, and the last name three times.
+        let budget = (RESULT_COST * 3 / 4).saturating_sub(2 * cost(&params.path));
+        while names.len() > 1 && cost(&names) > budget {
+            names.pop();
+            next = names.last().cloned();
+        }
         let next_page = FoldersParams { cursor: next.clone(), ..params };
         Ok(Json(FoldersResult {
             host: host.name.to_string(),
@@ -138,6 +156,16 @@ impl McpServer {
             next: next.is_some().then(|| NextCall::new("codex_folders", next_page)),
             next_cursor: next,
         }))
+    }
+
+    /// Read on in a result that was cut to fit. A row comes as `parts`, each with its path in `at`. A
+    /// long text goes on in the first part of the next page.
+    #[tool(annotations(title = "Read more", read_only_hint = true, open_world_hint = false))]
+    async fn fleet_more(
+        &self,
+        Parameters(params): Parameters<MoreParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        Ok(Json(self.pages.later_page(&params.cursor)?))
     }
 }
 
@@ -151,17 +179,21 @@ impl McpServer {
         })
     }
 
-    pub(super) fn one_host(&self, name: Option<String>) -> Result<Host, Fault> {
+    /// For a call with effects, which goes to several hosts only if the agent has named them.
+    pub(super) fn named_hosts(&self, argument: Option<&HostsArgument>) -> Result<Vec<Host>, Fault> {
+        let hosts = self.hosts(argument)?;
+        if argument.is_none() && hosts.len() > 1 {
+            let message = format!("this server has {} hosts, so give `hosts`", hosts.len());
+            return Err(Fault::new(FaultCode::BadRequest, message).hint("fleet_hosts lists them"));
+        }
+        Ok(hosts)
+    }
+
+    fn one_host(&self, name: Option<String>) -> Result<Host, Fault> {
         let hosts = <[Host; 1]>::try_from(self.hosts(name.map(HostsArgument::Pattern).as_ref())?);
         hosts.map(|[host]| host).map_err(|hosts| {
             Fault::new(FaultCode::BadRequest, format!("this is for one host, not {}", hosts.len()))
                 .hint("give `host` one name from fleet_hosts")
         })
     }
-}
-
-pub fn subfolder(path: &str) -> Result<SubfolderPath, Fault> {
-    path.parse().map_err(|fault: Fault| {
-        fault.hint("give a path such as \"services/api\"; codex_folders lists the folders")
-    })
 }

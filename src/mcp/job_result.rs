@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use indexmap::IndexSet;
-use rmcp::Json;
 use rmcp::schemars::{self, JsonSchema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -19,6 +18,9 @@ use crate::protocol::{ApprovalKind, MessageKind, Status, TurnResult};
 
 /// With more results than this, ids and paths are left out to make room for the answers.
 const DETAILED_RESULT_LIMIT: usize = 10;
+
+const READ_ONLY_NOTE: &str = "Codex can only read this code, unless the host's own configuration \
+    allows more. To let it edit, the user can set `sandbox` in the inventory.";
 
 /// A job, or some of it.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -46,7 +48,7 @@ impl McpServer {
         state: JobState,
         params: JobParams,
         timing: AnswerTiming,
-    ) -> Json<ToolResult> {
+    ) -> ToolResult {
         let mut statuses = state.report.entries.iter().map(|entry| entry.outcome.status);
         let withholds_answers = timing == AnswerTiming::AtTheEnd
             && statuses.any(|status| matches!(status, Status::Queued | Status::Running));
@@ -54,13 +56,14 @@ impl McpServer {
             self.service.monitor.mark_shown(&state.selection, TurnScope::Current).await;
         }
         let without_runner = state.hosts_without_runner().into_iter().collect();
-        Json(render(&state.report, params, state.is_done(), withholds_answers, &without_runner))
+        let result =
+            render(&state.report, params, state.is_done(), withholds_answers, &without_runner);
+        if state.may_be_read_only { result.note(READ_ONLY_NOTE) } else { result }
     }
 }
 
-/// The result of a cancel, whose report has every turn's latest state.
-pub fn cancel_result(report: &FleetReport, params: JobParams) -> ToolResult {
-    let is_done = report.entries.iter().all(|entry| entry.outcome.status.is_final());
+/// The result of canceling or steering, whose report has each turn's latest status.
+pub fn control_result(report: &FleetReport, params: JobParams, is_done: bool) -> ToolResult {
     render(report, params, is_done, false, &HashSet::new())
 }
 
@@ -73,7 +76,8 @@ fn render(
 ) -> ToolResult {
     let mut result = ToolResult::of(report, |entry| {
         let is_withheld = withholds_answers && is_routine(entry.outcome.status);
-        Some(summarize_turn(entry.result().filter(|_| !is_withheld)?, report.entries.len()))
+        let turn = entry.result()?;
+        Some(if is_withheld { progress(turn) } else { summarize_turn(turn, report.entries.len()) })
     });
     let job = report.job.as_ref().map(ToString::to_string).unwrap_or_default();
     result.notes.extend(advice(report, &job, without_runner));
@@ -116,11 +120,27 @@ fn advice(report: &FleetReport, job: &str, without_runner: &HashSet<&HostName>) 
         "nothing was started. The same call with the same requestId tries only these again.",
     );
     note(
+        &|entry| entry.outcome.status == Status::Skipped,
+        "these were not started. The same call with the same requestId starts them.",
+    );
+    note(
+        &|entry| entry.result().is_some_and(|turn| turn.waiting_until.is_some()),
+        "the account's limit is used up. The turn goes on by itself at `waitsForLimitUntil`.",
+    );
+    note(
         &|entry| without_runner.contains(&entry.subject.host),
         "no runner holds the turn, so it will not outlive the server or command that started \
          it. Wait for its end before you finish.",
     );
     notes
+}
+
+/// What explains a turn that is taking long. It is short, since every wait repeats it.
+fn progress(result: &TurnResult) -> Value {
+    json!({
+        "waitsForLimitUntil": result.waiting_until,
+        "repairs": Some(result.repair_count()).filter(|repairs| *repairs > 0),
+    })
 }
 
 /// The parts of a turn's result that an agent needs, in a job with `task_count` results.
@@ -133,13 +153,19 @@ fn summarize_turn(result: &TurnResult, task_count: usize) -> Value {
         "messages": Some(messages).filter(|messages| !messages.is_empty()),
         "warnings": Some(&result.warnings).filter(|warnings| !warnings.is_empty()),
         "request": result.approval,
-        "waitsForLimitUntil": result.waiting_until,
-        "repairs": Some(result.repair_count()).filter(|repairs| *repairs > 0),
+        "won": result.won,
+        "verified": result.verify.as_ref().map(|verify| verify.exit_code == 0),
         "declined": Some(&result.declined).filter(|declined| !declined.is_empty()),
         "filesChanged": changes.map(|changes| changes.files.len() + changes.more_files),
         "leftOut": changes.map(|changes| &changes.left_out).filter(|left_out| !left_out.is_empty()),
     });
+    for (name, value) in progress(result).as_object().into_iter().flatten() {
+        summary[name] = value.clone();
+    }
     if task_count <= DETAILED_RESULT_LIMIT {
+        let rounds: Vec<_> = result.round_lines().collect();
+        summary["rounds"] = json!(Some(rounds).filter(|rounds| !rounds.is_empty()));
+        summary["model"] = json!(result.model);
         summary["verify"] = json!(result.verify);
         summary["sandbox"] = json!(result.sandbox);
         summary["threadId"] = json!(result.thread_id);

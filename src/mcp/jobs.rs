@@ -1,43 +1,36 @@
-//! The tools that start jobs, wait for them, reply to them, read their changes and cancel them.
-
-use std::time::Duration;
+//! The tools that act on a job that exists: wait, look, steer, reply, read its changes, and cancel.
 
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::schemars::{self, JsonSchema};
-use rmcp::{Json, tool, tool_router};
+use rmcp::service::RequestContext;
+use rmcp::{Json, RoleServer, tool, tool_router};
 use serde::Deserialize;
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::McpServer;
-use super::hosts::{HostsArgument, subfolder};
-use super::job_result::{AnswerTiming, JobParams, cancel_result};
+use super::hosts::HostsArgument;
+use super::job_result::{AnswerTiming, JobParams, control_result};
 use super::result::{ToolError, ToolResult};
-use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, JobSpec, PatchDetail};
-use crate::fleet::overlap::repository_path;
+use crate::fleet::job::{DISPLAY_LIMIT, JobSelection, PatchDetail};
 use crate::protocol::{Fault, FaultCode};
-
-/// The tool promises to return within 8 s, and building the result takes some of that.
-const WAIT_LIMIT: Duration = Duration::from_millis(7500);
-
-/// How many others a start names. `fleet_overlap` gives them all.
-const OVERLAP_NOTES: usize = 10;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct JobStartParams {
-    /// Names, groups, globs or ranges, such as "gpu01", "gpu[01-04],!gpu03" or "all". Each gets the prompt.
-    hosts: HostsArgument,
-    /// The whole task. Codex on the host sees nothing of your conversation.
+struct JobWaitParams {
+    #[serde(flatten)]
+    job_params: JobParams,
+    /// The longest to wait, up to 3600. The default is 8.
+    wait_seconds: Option<u64>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct JobSteerParams {
+    #[serde(flatten)]
+    job_params: JobParams,
+    /// What Codex should know or do differently.
     prompt: String,
-    /// A new, unique name for this request, such as a UUID. Use it again only to repeat this very call.
-    request_id: String,
-    /// The folder to work in, from the host's workspace, such as "services/api". The default is the workspace.
-    cwd: Option<String>,
-    /// False works in the checkout itself, where uncommitted changes are seen and edits land at once. The default is true.
-    worktree: Option<bool>,
-    /// The files and folders that it will edit, from the top of the repository. Others see them in fleet_overlap, and the notes say who else is changing them.
-    #[serde(default)]
-    files: Vec<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -73,38 +66,6 @@ struct JobChangesParams {
 
 #[tool_router(router = job_tools, vis = "pub(super)")]
 impl McpServer {
-    /// Give Codex a task on one or more hosts. It returns at once with the job's id, and `next`, the
-    /// call that waits for the answers. In a git repository each host works in a new worktree of HEAD,
-    /// so its checkout stays untouched. The host's own sandbox and approvals apply. The same requestId
-    /// again gives the same job and runs nothing twice, so repeat the call if you are unsure it arrived.
-    #[tool(annotations(
-        title = "Start a job",
-        read_only_hint = false,
-        destructive_hint = true,
-        idempotent_hint = true
-    ))]
-    async fn codex_job_start(
-        &self,
-        Parameters(start): Parameters<JobStartParams>,
-    ) -> Result<Json<ToolResult>, ToolError> {
-        let hosts = self.hosts(Some(&start.hosts))?;
-        let cwd = subfolder(start.cwd.as_deref().unwrap_or_default())?;
-        let mut job =
-            JobSpec { request_id: Some(start.request_id.into()), ..JobSpec::of(start.prompt) };
-        job.spec.workspace.cwd = Some(cwd.as_str().to_owned()).filter(|cwd| !cwd.is_empty());
-        job.spec.limits.confined = job.spec.workspace.cwd.is_some();
-        job.prefer_worktree(start.worktree);
-        job.spec.workspace.expected_files =
-            start.files.iter().map(|path| repository_path(path)).collect::<Result<_, _>>()?;
-        let state = self.service.start(job, &hosts).await?;
-        let others = self.service.jobs.others_changing(&state.selection).await?;
-        let Json(answer) =
-            self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await;
-        let notes =
-            others.iter().take(OVERLAP_NOTES).map(|(host, fault)| format!("On {host}, {fault}."));
-        Ok(Json(notes.fold(answer, ToolResult::note)))
-    }
-
     /// Put a question to one task, such as one that fleet_overlap shows changing your files. A read-only
     /// copy of its thread answers, so the task is not disturbed, may still be running, and cannot be
     /// told anything this way. The question is a job of its own; make the call in `next`.
@@ -120,21 +81,22 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let selection = self.open(&ask.job_params).await?;
         let state = self.service.ask(selection, &ask.question, ask.request_id.into()).await?;
-        Ok(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
+        self.respond(self.job_result(state, JobParams::default(), AnswerTiming::AtTheEnd).await)
     }
 
-    /// Wait for a job, for 8 seconds at most. With `done: true` it has each host's answer. Otherwise
-    /// make the call in `next`, as often as it takes: turns can run for many minutes, and waiting
-    /// neither restarts nor stops them. It returns sooner when only a question or a permission holds
-    /// the job up.
+    /// Wait for a job. It returns as soon as the job ends or needs an answer or a permission, so give a
+    /// long `waitSeconds`. With `done: true` it has each host's answer. Otherwise make the call in
+    /// `next`, as often as it takes: waiting neither restarts nor stops a turn.
     #[tool(annotations(title = "Wait for a job", read_only_hint = true, open_world_hint = false))]
     async fn codex_job_wait(
         &self,
-        Parameters(job_params): Parameters<JobParams>,
+        Parameters(wait): Parameters<JobWaitParams>,
+        context: RequestContext<RoleServer>,
     ) -> Result<Json<ToolResult>, ToolError> {
-        let mut selection = self.open(&job_params).await?;
-        self.service.monitor.wait(&mut selection, WAIT_LIMIT).await?;
-        Ok(self.job_result(selection.into(), job_params, AnswerTiming::AtTheEnd).await)
+        let began = Instant::now();
+        let JobWaitParams { job_params, wait_seconds } = wait;
+        let selection = self.open(&job_params).await?;
+        self.respond(self.wait_for_job(selection, job_params, wait_seconds, began, &context).await?)
     }
 
     /// See a job's current status, with the answers of the hosts that have finished, without waiting.
@@ -147,13 +109,45 @@ impl McpServer {
     ) -> Result<Json<ToolResult>, ToolError> {
         let mut selection = self.open(&job_params).await?;
         self.service.monitor.follow(&mut selection).await?;
-        Ok(self.job_result(selection.into(), job_params, AnswerTiming::Now).await)
+        let state = self.service.monitor.state(selection).await?;
+        self.respond(self.job_result(state, job_params, AnswerTiming::Now).await)
+    }
+
+    /// Read what each task has said and run so far, newest first, with secrets in commands masked. Use
+    /// it to see why a task is slow or has failed.
+    #[tool(annotations(
+        title = "Read a job's log",
+        read_only_hint = true,
+        open_world_hint = false
+    ))]
+    async fn codex_job_log(
+        &self,
+        Parameters(job_params): Parameters<JobParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let report = self.service.jobs.log(&self.open(&job_params).await?).await;
+        self.respond(ToolResult::of(&report, |entry| {
+            let mut log = entry.result()?.clone();
+            log.entries.reverse();
+            Some(json!(log))
+        }))
+    }
+
+    /// Redirect a job's running turns without stopping them. A repeated call sends the text again. For
+    /// a turn that has ended, use codex_job_reply.
+    #[tool(annotations(title = "Steer a job", read_only_hint = false, destructive_hint = true))]
+    async fn codex_job_steer(
+        &self,
+        Parameters(steer): Parameters<JobSteerParams>,
+    ) -> Result<Json<ToolResult>, ToolError> {
+        let selection = self.open(&steer.job_params).await?;
+        let report = self.service.steer(selection, steer.prompt.into()).await?;
+        self.respond(control_result(&report, steer.job_params, false))
     }
 
     /// Continue a job, in the same thread and worktree: a follow-up once its turn has ended, or the
     /// answer to a question that it waits on. It goes to every host of the job unless you give `hosts`.
-    /// It never grants permission, and a turn that is still running takes no reply. Then make the call
-    /// in `next`.
+    /// It never grants permission, and a running turn takes no reply: steer it. Then make the call in
+    /// `next`.
     #[tool(annotations(
         title = "Reply to a job",
         read_only_hint = false,
@@ -167,7 +161,7 @@ impl McpServer {
         let selection = self.open(&reply.job_params).await?;
         let request_id = Some(reply.request_id.into());
         let state = self.service.reply(selection, reply.prompt.into(), request_id).await?;
-        Ok(self.job_result(state, reply.job_params, AnswerTiming::AtTheEnd).await)
+        self.respond(self.job_result(state, reply.job_params, AnswerTiming::AtTheEnd).await)
     }
 
     /// Read what a job has changed on each host: its files, and a patch with secrets masked. A long
@@ -199,7 +193,7 @@ impl McpServer {
         if selection.turns.iter().any(|turn| turn.outcome.status.is_live()) {
             answer = answer.note("The job is still running, so these changes are not final.");
         }
-        Ok(Json(answer))
+        self.respond(answer)
     }
 
     /// Stop a job's turns, on all its hosts or on `hosts`. The edits that they have finished stay:
@@ -216,8 +210,9 @@ impl McpServer {
         Parameters(job_params): Parameters<JobParams>,
     ) -> Result<Json<ToolResult>, ToolError> {
         let report = self.service.jobs.cancel(self.open(&job_params).await?).await;
-        let answer = cancel_result(&report, job_params);
-        Ok(Json(answer.note("Finished edits stay. codex_job_changes shows them.")))
+        let is_done = report.entries.iter().all(|entry| entry.outcome.status.is_final());
+        let answer = control_result(&report, job_params, is_done);
+        self.respond(answer.note("Finished edits stay. codex_job_changes shows them."))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Lists the subfolders of one folder in a host's workspace, a page at a time.
 
+use std::path::Path;
+
 use serde::Serialize;
 
 use crate::protocol::{Fault, FaultCode};
@@ -11,9 +13,12 @@ const PAGE_SIZE: usize = 100;
 /// Folders never listed or entered, like hidden ones, which may hold credentials or agents' state.
 const PRIVATE_NAMES: [&str; 2] = ["credentials", "secrets"];
 
-/// The glob skips hidden names.
-const LIST_SCRIPT: &str =
-    r#"for name in *; do [ ! -d "./$name" ] || [ -L "./$name" ] || printf '%s\0' "$name"; done"#;
+/// Prints the workspace, and then each folder's name and where it really is. The glob skips hidden names.
+const LIST_SCRIPT: &str = r#"printf '%s\0' "$CODEX_FLEET_WORKSPACE"
+for name in *; do
+  if [ -L "./$name" ]; then (cd -P "./$name" 2>/dev/null && printf '%s\0' "$name" "$PWD") || :
+  elif [ -d "./$name" ]; then printf '%s\0' "$name" "${PWD%/}/$name"; fi
+done"#;
 
 /// A path relative to the workspace whose text neither leaves it nor enters a private folder. Only the
 /// host can tell where its symlinks lead: see [`LaunchFolder::Within`].
@@ -51,11 +56,13 @@ impl std::str::FromStr for SubfolderPath {
         } else {
             return Ok(Self(parts.join("/")));
         };
-        Err(Fault::new(FaultCode::BadRequest, format!("{:?} {why}", truncate(path, 200))))
+        Err(Fault::new(FaultCode::BadRequest, format!("{:?} {why}", truncate(path, 200)))
+            .hint("give a path from the workspace, such as \"services/api\""))
     }
 }
 
-/// The first names that sort after `after`. Links and private folders are left out.
+/// The first names that sort after `after`. Private folders are left out, and so are links that lead
+/// into one or out of the workspace.
 pub async fn list(
     connection: &HostConnection,
     folder: &SubfolderPath,
@@ -65,8 +72,18 @@ pub async fn list(
     let output = connection.run(ShellScript::raw_shell(LIST_SCRIPT).in_folder(within)).await?;
     let output = output.checked(FaultCode::CommandFailed, "cannot list the folder")?;
     let text = output.text();
-    let is_wanted = |name: &&str| !is_private(name) && Some(*name) > after;
-    let mut names: Vec<_> = text.split_terminator('\0').filter(is_wanted).collect();
+    let mut words = text.split_terminator('\0');
+    let workspace = words.next().unwrap_or_default();
+    let is_open = |path: &str| {
+        let inner = Path::new(path).strip_prefix(workspace);
+        inner.is_ok_and(|inner| inner.iter().all(|name| !is_private(&name.to_string_lossy())))
+    };
+    let mut names = Vec::new();
+    while let (Some(name), Some(path)) = (words.next(), words.next()) {
+        if !is_private(name) && is_open(path) && Some(name) > after {
+            names.push(name);
+        }
+    }
     names.sort_unstable();
     let next = (names.len() > PAGE_SIZE).then(|| names[PAGE_SIZE - 1].to_owned());
     let truncated = |name| truncate(name, 255).to_owned();

@@ -29,6 +29,8 @@ pub enum ToyboxFeature {
     Attachments,
     /// It repairs, waits for limits, keeps a budget of tokens and sends notices.
     Unattended,
+    /// It guards the `verify` and the `setup` that an agent has asked for.
+    AgentCommands,
 }
 
 impl ToyboxFeature {
@@ -46,6 +48,8 @@ impl ToyboxFeature {
             (limits.confined && spec.is_reply(), Self::ConfinedReply, "a reply to a confined task"),
             (spec.workspace.source.is_some(), Self::CodeSources, "--from or --repo"),
             (!spec.attachments.is_empty(), Self::Attachments, "--attach"),
+            (checks.verify_needs_sandbox, Self::AgentCommands, "an agent's `verify`"),
+            (limits.omits_included_files, Self::AgentCommands, "an agent's `setup`"),
             (checks.repair_rounds > 0, Self::Unattended, "--repair"),
             (checks.verify_network, Self::Unattended, "--verify-network"),
             (limits.on_limit == super::LimitAction::Wait, Self::Unattended, "--on-limit wait"),

@@ -68,6 +68,8 @@ pub struct TurnChecks {
     pub verify: Option<String>,
     /// Whether `verify` may also use the network.
     pub verify_network: bool,
+    /// Whether an agent chose `verify`, so that it may run only where a sandbox holds it unasked.
+    pub verify_needs_sandbox: bool,
     /// How many times the agent gets the output of a failed `verify`, to mend its work.
     pub repair_rounds: u32,
     pub require_changes: bool,
@@ -87,6 +89,8 @@ pub struct TurnLimits {
     pub confined: bool,
     /// Whether a delegation's original options are narrowed to what this turn's options allow.
     pub caps_delegation: bool,
+    /// Whether the worktree goes without the files of `.worktreeinclude`, which an agent may have written.
+    pub omits_included_files: bool,
 }
 
 /// What a turn does when the provider refuses it over a limit that passes.
@@ -235,6 +239,10 @@ struct StoredSpec {
     expected_files: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     fork_of: Option<String>,
+    #[serde(skip_serializing_if = "super::is_default")]
+    verify_needs_sandbox: bool,
+    #[serde(skip_serializing_if = "super::is_default")]
+    omits_included_files: bool,
 }
 
 impl From<StoredSpec> for TurnSpec {
@@ -262,6 +270,7 @@ impl From<StoredSpec> for TurnSpec {
             checks: TurnChecks {
                 verify: stored.verify,
                 verify_network: stored.verify_network,
+                verify_needs_sandbox: stored.verify_needs_sandbox,
                 repair_rounds: stored.repair_rounds,
                 require_changes: stored.require_changes,
                 output_schema: stored.output_schema,
@@ -274,6 +283,7 @@ impl From<StoredSpec> for TurnSpec {
                 approval_handling: stored.handling,
                 confined: stored.confined,
                 caps_delegation: stored.resets,
+                omits_included_files: stored.omits_included_files,
             },
         }
     }
@@ -294,8 +304,14 @@ impl From<TurnSpec> for StoredSpec {
             notify,
         } = spec;
         let WorkspaceSpec { checkout_id, source, cwd, worktree, setup, expected_files } = workspace;
-        let TurnChecks { verify, verify_network, repair_rounds, require_changes, output_schema } =
-            checks;
+        let TurnChecks {
+            verify,
+            verify_network,
+            verify_needs_sandbox,
+            repair_rounds,
+            require_changes,
+            output_schema,
+        } = checks;
         let TurnLimits {
             timeout_ms,
             on_limit,
@@ -303,6 +319,7 @@ impl From<TurnSpec> for StoredSpec {
             approval_handling: handling,
             confined,
             caps_delegation,
+            omits_included_files,
         } = limits;
         let (thread_id, thread_name, delegation, fork_of) = match thread {
             ThreadSpec::New { name } => (None, name, None, None),
@@ -337,6 +354,8 @@ impl From<TurnSpec> for StoredSpec {
             max_tokens,
             notify,
             attachments,
+            verify_needs_sandbox,
+            omits_included_files,
         }
     }
 }

@@ -204,6 +204,7 @@ impl TurnPipeline<'_> {
             };
             thread.report(result);
             thread.check_usage_limit(result)?;
+            thread.sandbox.check_verify(&spec.checks)?;
             Ok::<_, Fault>(thread)
         };
         // To save time, the snapshot is taken while Codex starts, if the folder is known and the turn

@@ -94,7 +94,8 @@ impl<'a> TurnWorkspace<'a> {
                 Some(Box::pin(adding).await?)
             }
             (None, Some(worktree)) => {
-                add_worktree(connection, &spec.checkout_id, &folder, worktree).await?
+                let includes = !self.spec.limits.omits_included_files;
+                add_worktree(connection, &spec.checkout_id, &folder, worktree, includes).await?
             }
             (None, None) => None,
         };

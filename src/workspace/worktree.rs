@@ -22,12 +22,14 @@ pub struct NewWorktree {
     pub folder: String,
 }
 
-/// `None` if `options.when` rules out a worktree for this folder.
+/// `None` if `options.when` rules out a worktree for this folder. `includes` is whether to copy the
+/// files that `.worktreeinclude` names.
 pub async fn add_worktree(
     connection: &HostConnection,
     checkout_id: &CheckoutId,
     folder: &LaunchFolder,
     options: &WorktreeSpec,
+    includes: bool,
 ) -> Result<Option<NewWorktree>, Fault> {
     let shell = start_shell(connection, checkout_id, folder).await?;
     let location = checkout::enter(&shell, ".").await?;
@@ -40,7 +42,7 @@ pub async fn add_worktree(
     };
     let added = match location.require(shell.cwd()) {
         _ if !is_wanted => Ok(None),
-        Ok(checkout) => add(&shell, checkout, options.base.as_deref()).await.map(Some),
+        Ok(checkout) => add(&shell, checkout, options.base.as_deref(), includes).await.map(Some),
         Err(fault) => Err(fault),
     };
     // The shell removes its scratch folder while the turn goes on.
@@ -89,6 +91,7 @@ async fn add(
     shell: &GitShell,
     checkout: &GitCheckout,
     base: Option<&str>,
+    includes: bool,
 ) -> Result<NewWorktree, Fault> {
     let commit = match base {
         Some(base) => resolve_base(shell, base).await?,
@@ -109,7 +112,7 @@ async fn add(
     )?;
     let top = parse::text(&top);
     let mut copies = list_codex_files(shell, &ignored).await?;
-    copies.extend(parse::paths(&included).into_iter().filter(|path| !path.is_folder()));
+    copies.extend(parse::paths(&included).into_iter().filter(|path| includes && !path.is_folder()));
     tracing::debug!(top, copies = copies.len(), "made a worktree");
 
     let folder = format!("{top}{}", checkout.prefix);

@@ -3,7 +3,7 @@
 use crate::cli::output::{EntryText, ResultPresentation};
 use crate::cli::{CommandContext, CommandResult, usage_error};
 use crate::fleet::Fleet;
-use crate::fleet::job::ClearedHost;
+use crate::fleet::job::{ClearedHost, LiveTasks};
 use crate::inventory::{self, HostName, HostSelection};
 use crate::text::pluralize;
 
@@ -33,6 +33,11 @@ impl HostsRevokeArgs {
             let action = format!("disable it in {}, and stop our work on it", file.display());
             return context.dry_run_on_hosts(&[host], &action).await;
         }
+        // A journal that cannot be read must not keep the host from being disabled.
+        let live = match context.jobs(context.fleet()) {
+            Ok(jobs) => jobs.live_tasks(&host).await.unwrap_or_default(),
+            Err(_) => LiveTasks::new(),
+        };
         // Disable first, so that nothing new starts, even if the host turns out to be unreachable.
         inventory::declare_host(&file, &host)?;
         inventory::disable_host(&file, &self.name)?;
@@ -45,7 +50,8 @@ impl HostsRevokeArgs {
             }
             EntryText::stdout(text)
         });
-        let clear = async |fleet: Fleet| context.jobs(fleet)?.clear_host(host, inventory).await;
+        let clear =
+            async |fleet: Fleet| context.jobs(fleet)?.clear_host(host, inventory, live).await;
         context.run_and_print(show, clear).await
     }
 }

@@ -1,5 +1,6 @@
 //! Controls a job's live turns: cancels them, answers their approvals, and steers them.
 
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::fleet::FleetReport;
 use crate::fleet::deferred::FleetQueues;
 use crate::inventory::Host;
 use crate::journal::TaskPlacement;
-use crate::protocol::{ApprovalAnswer, Fault, FaultCode, Outcome, Status};
+use crate::protocol::{ApprovalAnswer, Fault, FaultCode, JobId, Outcome, Status};
 
 /// How many turns were stopped on a revoked host, and how many intents were canceled.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -20,6 +21,9 @@ pub struct ClearedHost {
 }
 
 impl crate::fleet::HostResult for ClearedHost {}
+
+/// The positions of the tasks that have not ended, by their jobs.
+pub type LiveTasks = HashMap<JobId, HashSet<u32>>;
 
 impl JobManager {
     /// Stops every task that is still alive. Each entry is how the task stands afterwards.
@@ -34,12 +38,29 @@ impl JobManager {
         self.show_each_task(selection, FollowUntil::End, work).await
     }
 
+    /// The tasks on the host that the journal has not seen end.
+    pub async fn live_tasks(&self, host: &Host) -> Result<LiveTasks, Fault> {
+        let mut live = LiveTasks::new();
+        for summary in self.journal.jobs(usize::MAX).await? {
+            if summary.hosts.iter().any(|name| name == host.name.as_str())
+                && summary.statuses.keys().any(|status| !status.is_final())
+            {
+                let mut turns = self.journal.turns(&summary.job.id).await?;
+                turns.retain(|turn| turn.plan.host == host.name && !turn.has_ended());
+                live.insert(summary.job.id, turns.iter().map(|turn| turn.position).collect());
+            }
+        }
+        Ok(live)
+    }
+
     /// Stops every turn on the host that this journal or the host's runners know of, and cancels
-    /// the intents that we have queued there.
+    /// the intents that we have queued there. The tasks that were `live` before the host was disabled
+    /// count too, since a server stops its own as soon as it reads the inventory.
     pub async fn clear_host(
         &self,
         host: Host,
         inventory: Option<PathBuf>,
+        mut live: LiveTasks,
     ) -> Result<FleetReport<ClearedHost>, Fault> {
         let quiet = self.without_reporting();
         if let Some(inventory) = &inventory {
@@ -49,20 +70,22 @@ impl JobManager {
         let queued = FleetQueues::new(quiet.fleet.clone()).cancel_ours(hosts).await;
         let queued = &queued.entries[0].outcome;
         let found = quiet.adopt(hosts, inventory).await;
+        for (job, positions) in self.live_tasks(&host).await? {
+            live.entry(job).or_default().extend(positions);
+        }
         let mut cancels = Vec::new();
-        for summary in self.journal.jobs(usize::MAX).await? {
-            if summary.hosts.iter().any(|name| name == host.name.as_str())
-                && summary.statuses.keys().any(|status| !status.is_final())
-            {
-                let mut selection = self.open(&summary.job.id).await?;
-                // A task that still waits in the pool can go to another host.
-                selection.turns.retain(|turn| {
-                    let is_pooled =
-                        turn.is_planned() && turn.plan.placement == TaskPlacement::Pooled;
-                    turn.plan.host == host.name && !turn.has_ended() && !is_pooled
-                });
-                cancels.push(quiet.cancel(selection));
-            }
+        for (job, positions) in live {
+            let mut selection = self.open(&job).await?;
+            // A task that still waits in the pool can go to another host.
+            selection.turns.retain(|turn| {
+                let is_pooled = turn.is_planned() && turn.plan.placement == TaskPlacement::Pooled;
+                let has_ended_otherwise =
+                    turn.has_ended() && turn.outcome.status != Status::Canceled;
+                turn.plan.host == host.name
+                    && positions.contains(&turn.position)
+                    && !(is_pooled || has_ended_otherwise)
+            });
+            cancels.push(quiet.cancel(selection));
         }
         let reports = futures::future::join_all(cancels).await;
         let turns =

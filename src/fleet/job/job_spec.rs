@@ -32,6 +32,8 @@ pub struct JobSpec {
     /// Whether the first attempt at a prompt to succeed cancels the others.
     pub first_wins: bool,
     pub request_id: Option<RequestId>,
+    /// Whether the request id need hold only in this journal, so that tasks can still change hosts.
+    pub moves_despite_request_id: bool,
     pub waited: bool,
     /// What lists call the job, in place of the start of its prompt.
     pub title: Option<String>,
@@ -57,6 +59,7 @@ impl JobSpec {
             is_spread: false,
             first_wins: false,
             request_id: None,
+            moves_despite_request_id: false,
             waited: false,
             title: None,
             inventory: None,
@@ -104,7 +107,7 @@ impl JobSpec {
         }
         let spec = TurnSpec { prompt: prompt.clone(), ..self.spec.clone() };
         // Spread attempts are not pooled, since the hosts that connect first would take them all.
-        let is_movable = self.is_spread && self.request_id.is_none();
+        let is_movable = self.is_spread && self.pinning_request().is_none();
         let placement = if is_movable { TaskPlacement::Assigned } else { TaskPlacement::Pinned };
         let plan = |(task, host)| self.plan_task(task, host, placement, &spec);
         if self.is_spread {
@@ -112,6 +115,11 @@ impl JobSpec {
         }
         let attempts_on = |host| self.attempt_names(None).map(move |task| (task, host));
         Ok(hosts.iter().flat_map(attempts_on).map(plan).collect())
+    }
+
+    /// The request id, if a repeat from another machine must find each task on the same host.
+    fn pinning_request(&self) -> Option<&RequestId> {
+        self.request_id.as_ref().filter(|_| !self.moves_despite_request_id)
     }
 
     /// Whether the job chooses the host of any task.
@@ -144,7 +152,7 @@ impl JobSpec {
             hosts.iter().rev().map(|host| (host.vars.keys().collect(), host)).collect();
         let samples: Vec<_> = samples.into_values().collect();
         let mut rotation = self.host_rotation(hosts);
-        let placement = match (&self.request_id, self.waited) {
+        let placement = match (self.pinning_request(), self.waited) {
             (Some(_), _) => TaskPlacement::Pinned,
             (None, true) => TaskPlacement::Pooled,
             (None, false) => TaskPlacement::Assigned,
@@ -175,7 +183,7 @@ impl JobSpec {
     /// must come out the same from any inventory, so its hosts get equal shares, in order of name.
     fn host_rotation<'a>(&self, hosts: &'a [Host]) -> impl Iterator<Item = &'a Host> + use<'a> {
         let mut rotation: Vec<_> = hosts.iter().collect();
-        if self.request_id.is_some() {
+        if self.pinning_request().is_some() {
             rotation.sort_by_key(|host| &host.name);
         } else {
             for slot in 1..hosts.iter().map(|host| host.slots).max().unwrap_or(1) {
@@ -285,8 +293,7 @@ impl JobManager {
     pub async fn submit(&self, job_spec: &JobSpec, hosts: &[Host]) -> Result<JobSelection, Fault> {
         let mut plans = job_spec.plan(hosts)?;
         let mut hosts = Cow::Borrowed(hosts);
-        if let Some(request_id) = job_spec.request_id.as_ref().filter(|_| job_spec.divides_tasks())
-        {
+        if let Some(request_id) = job_spec.pinning_request().filter(|_| job_spec.divides_tasks()) {
             hosts = self.first_hosts(request_id, &hosts).await?.into();
             plans = job_spec.plan(&hosts)?;
         }

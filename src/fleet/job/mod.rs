@@ -28,6 +28,7 @@ mod source_placement;
 mod step_in;
 mod task;
 mod task_list;
+mod uploads;
 mod winners;
 
 use std::collections::{HashMap, HashSet};
@@ -38,7 +39,7 @@ use std::sync::{Arc, Mutex};
 pub use self::adopt::AdoptedJobs;
 pub(super) use self::adopt::JobAdopter;
 pub use self::commit::{CommitPolicy, CommitResult};
-pub use self::control::ClearedHost;
+pub use self::control::{ClearedHost, LiveTasks};
 use self::current_inventory::CurrentInventory;
 pub use self::delegate::{DelegationLookup, DelegationSendReport, FoundDelegation};
 pub use self::job_spec::{JobPrompts, JobSpec};
@@ -59,7 +60,9 @@ pub use self::selection::JobSelection;
 pub(super) use self::selection::ServerPolicy;
 pub use self::step_in::TaskLog;
 use self::task::{ActiveTask, TaskHandovers};
-pub use self::task_list::{TASK_FILE_LIMIT, TaskLine, TaskList, parse_tasks};
+pub(super) use self::task_list::tasks_of;
+pub use self::task_list::{TASK_FILE_LIMIT, TaskFields, TaskLine, TaskList, parse_tasks};
+pub use self::uploads::AttachedFile;
 use super::run::FinishedWork;
 use super::{Fleet, FleetReport, ReportEntry, ResultAudience, WorkContext};
 use crate::inventory::{Host, HostName};
@@ -292,7 +295,7 @@ impl JobManager {
     }
 }
 
-fn new_request_id() -> RequestId {
+pub(super) fn new_request_id() -> RequestId {
     let now = jiff::Timestamp::now().as_nanosecond().cast_unsigned();
     format!("{:032x}", fastrand::u128(..) ^ now).into()
 }

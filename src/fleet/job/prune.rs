@@ -140,6 +140,7 @@ impl JobManager {
 
     /// A cache that stays costs only space, so a failure is a warning.
     async fn prune_caches(&self, hosts: &[Host], pruned_jobs: HashSet<JobId>) {
+        pruned_jobs.iter().for_each(|job| self.remove_uploads(job));
         let released: Arc<[_]> = pruned_jobs.into_iter().map(CacheHolder::Job).collect();
         let prune = |context: WorkContext| {
             let released = released.clone();

@@ -1,6 +1,6 @@
 //! Parses a list of repositories, and makes a job's tasks from the sources that the user has named.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::job_spec::{JobPrompts, JobSpec};
@@ -34,7 +34,11 @@ pub fn parse_repositories(file: &str, text: &str) -> Result<Vec<RepositorySource
 impl JobSpec {
     /// Makes the job work on these sources. With one prompt, each repository becomes one task for any
     /// host. A checkout, or the one repository of a task list, is where every task starts.
-    pub fn start_from(mut self, sources: Vec<Arc<CodeSource>>) -> Result<Self, Fault> {
+    pub fn start_from(mut self, mut sources: Vec<Arc<CodeSource>>) -> Result<Self, Fault> {
+        // A repository that is named twice would get two tasks that push to one branch.
+        let mut seen = HashSet::new();
+        sources
+            .retain(|source| seen.insert((source.cache_name(), source.base().map(str::to_owned))));
         match (&self.prompts, &sources[..]) {
             (_, []) => {}
             (JobPrompts::One(prompt), [first, ..])

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use dashmap::DashSet;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -10,17 +11,20 @@ use crate::fleet::run::WorkList;
 use crate::fleet::scheduler::WorkItem;
 use crate::inventory::{self, Host, HostName};
 use crate::journal::{Job, JournalTurn, TurnOwner};
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::{Fault, FaultCode, RecordId};
 
 /// What a command may do for the tasks of a list, beside sending those that it has planned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ListRole {
-    /// Nothing. A server is always this, since it would narrow the options of a person's task.
+    /// Nothing.
     Observer,
     /// It waits for turns that it has planned. It moves queued tasks, and takes over unsent ones.
     Owner,
     /// As `Owner`, but it has planned nothing, so Ctrl-C cancels nothing.
     Follower,
+    /// A server that has planned nothing. It moves queued tasks as they were asked for. It takes over no
+    /// unsent one, since a look at a job must not start work.
+    Mover,
 }
 
 #[derive(Clone)]
@@ -39,12 +43,14 @@ pub struct JobSelection {
 }
 
 /// Set by the MCP server and the dashboard. Their turns run within the hosts' settings, whatever was
-/// asked, and hold their approvals for a person.
+/// asked, and hold their approvals for a person. A task that they only move stays as it is.
 pub(in crate::fleet) struct ServerPolicy {
     /// Each token is canceled with the fleet, or alone when the server drops its host.
     pub host_cancellations: HashMap<HostName, CancellationToken>,
     /// Gets the index of a task each time that its status has been read.
     pub status_reads: mpsc::UnboundedSender<usize>,
+    /// Gets the id of each turn that the server has sent within the hosts' settings.
+    pub confined_turns: Arc<DashSet<RecordId>>,
 }
 
 impl JobSelection {

@@ -76,18 +76,19 @@ impl TaskLine {
     }
 }
 
+/// A task as it was written, before it is checked.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct TaskFields {
+pub struct TaskFields {
     #[serde(default)]
-    id: Value,
-    prompt: String,
-    cwd: Option<String>,
-    host: Option<String>,
-    repo: Option<String>,
-    base: Option<String>,
-    setup: Option<String>,
-    verify: Option<String>,
+    pub id: Value,
+    pub prompt: String,
+    pub cwd: Option<String>,
+    pub host: Option<String>,
+    pub repo: Option<String>,
+    pub base: Option<String>,
+    pub setup: Option<String>,
+    pub verify: Option<String>,
 }
 
 const PROMPT_COLUMN: ColumnHeadings = &["prompt", "prompts"];
@@ -137,6 +138,14 @@ pub fn parse_tasks(file: &str, text: &str) -> Result<TaskList, Fault> {
             |prompt: &str| TaskFields { prompt: prompt.to_owned(), ..TaskFields::default() };
         checked_tasks(file, lines().map(|(line, text)| Ok((line, fields(text)))))
     }
+}
+
+/// Checks tasks that came from no file. An error names the task as `name`, and its number from 1.
+pub(in crate::fleet) fn tasks_of(
+    name: &str,
+    tasks: Vec<TaskFields>,
+) -> Result<Vec<TaskLine>, Fault> {
+    Ok(checked_tasks(name, (1..).zip(tasks).map(Ok))?.tasks)
 }
 
 /// Whether the first line reads as the headings of a table, and the second line as its first row.

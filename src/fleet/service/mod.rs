@@ -3,10 +3,13 @@
 //! It receives their starts and replies, confines each to the server's [`HostScope`], and returns
 //! the job's state. The [`JobMonitor`] keeps the turns running between calls.
 
+mod functions;
 mod history;
 mod monitor;
+mod request;
 mod review;
 mod scope;
+mod steer;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -17,10 +20,11 @@ pub use self::monitor::activity::{JobNeeds, LiveTurnCounts};
 pub use self::monitor::{
     EventSink, JobMonitor, JobOverview, JobState, TurnKey, entry_with_approval, pause_between_polls,
 };
+pub use self::request::JobRequest;
 pub use self::scope::HostScope;
 use super::job::{FollowUntil, JobManager, JobSelection, JobSpec};
 use super::pool::{ConnectionKey, PoolClient};
-use super::{Fleet, TURN_TIMEOUT};
+use super::{Fleet, ResultAudience, TURN_TIMEOUT};
 use crate::codex::fork_would_drop;
 use crate::inventory::{Host, HostSelection};
 use crate::ops::folders::SubfolderPath;
@@ -75,9 +79,10 @@ impl FleetService {
         super::deferred::FleetQueues { inventory, ..queues }
     }
 
-    /// Journals the job and starts it. Its turns take their options only from the hosts' settings.
+    /// Journals the job and starts it. Its turns take their rights only from the hosts' settings.
     pub async fn start(&self, mut job: JobSpec, hosts: &[Host]) -> Result<JobState, Fault> {
-        job.spec.options = TurnOptions::default();
+        let TurnOptions { model, effort, .. } = job.spec.options;
+        job.spec.options = TurnOptions { model, effort, ..TurnOptions::default() };
         self.submit(job, hosts).await
     }
 
@@ -123,7 +128,8 @@ impl FleetService {
         job.inventory = self.scope.inventory_file().map(Path::to_owned);
         let mut selection = self.jobs.submit(&job, hosts).await?;
         self.scope.confine(&mut selection)?;
-        Ok(self.monitor.run(FollowerWork::Run(selection)).await?.0)
+        let (state, _) = self.monitor.run(FollowerWork::Run(selection)).await?;
+        Ok(JobState { may_be_read_only: job.may_be_read_only(hosts), ..state })
     }
 
     /// Answers the question that each task waits on, or starts its next turn. That turn has only the
@@ -137,6 +143,7 @@ impl FleetService {
         check_request_id(request_id.as_deref())?;
         self.check_workspace(&mut selection).await?;
         self.monitor.follow(&mut selection).await?;
+        self.check_answers(&selection).await?;
         let ids = selection.turns.iter().map(|turn| (turn.position, turn.plan.request_id.clone()));
         let earlier_ids: HashMap<_, _> =
             ids.filter(|(_, id)| Some(id) != request_id.as_ref()).collect();
@@ -154,6 +161,11 @@ impl FleetService {
             }
         }
         Ok(state)
+    }
+
+    /// A person at the dashboard can approve any command, so some limits protect only against an agent.
+    fn serves_agent(&self) -> bool {
+        self.jobs.fleet.audience != ResultAudience::Person
     }
 
     /// Refuses a job that has another workspace than the server's, or a task in a forbidden folder.

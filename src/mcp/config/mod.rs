@@ -5,6 +5,7 @@ mod splice;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use toml::{Table, Value};
 
@@ -20,7 +21,10 @@ const SERVERS: &str = "mcp_servers";
 const HTTP_KEYS: [&str; 5] =
     ["url", "bearer_token", "bearer_token_env_var", "http_headers", "env_http_headers"];
 
-/// By default Codex abandons a call after 60 s, which is sooner than we give up on a host.
+/// How long Codex waits for a call unless the table says otherwise.
+pub const DEFAULT_TOOL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Codex's default is sooner than we give up on a host. This also bounds a wait for a job.
 const TOOL_TIMEOUT: (&str, i64) = ("tool_timeout_sec", 300);
 
 pub struct ServerLaunch {
@@ -98,6 +102,11 @@ impl CodexConfigFile {
 
     pub fn args(&self) -> Option<Vec<String>> {
         self.our_table()?.get("args")?.clone().try_into().ok()
+    }
+
+    pub fn tool_timeout(&self) -> Option<Duration> {
+        let seconds = self.our_table()?.get(TOOL_TIMEOUT.0)?.clone().try_into().ok()?;
+        Duration::try_from_secs_f64(seconds).ok()
     }
 
     pub fn health(&self, launch: &ServerLaunch) -> TableHealth {

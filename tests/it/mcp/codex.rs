@@ -60,3 +60,31 @@ fn codex_runs_a_job_through_the_installed_server() {
     }
     assert_eq!(fleet.model.prompts("host2"), ["say: from afar"; 2]);
 }
+
+#[test]
+fn the_default_model_reads_whole_pages_and_its_waits_end_before_codex_gives_up() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let laptop = &fleet.controller;
+    laptop.write(".codex/config.toml", fleet.model.codex_config("laptop"));
+    fleet.run(["mcp", "install", "--allow-functions"]).ok();
+    fleet.run(["mcp", "doctor"]).ok();
+    let config = laptop.read(".codex/config.toml");
+    assert!(config.contains("--allow-functions"), "{config}");
+    laptop.write(".codex/config.toml", config.replace("timeout_sec = 300", "timeout_sec = 18"));
+    fleet.model.script("long", &format!("say: {}", "say \"я\" \\ plain words ".repeat(3000)));
+    fleet.run(["turn", "run", "long", "--wait", "--request-id", "long"]).ok();
+    fleet.run(["turn", "run", "gate: never", "--request-id", "slow"]).ok();
+
+    // It prints all that the call gives, as a model does that does not know the result's shape.
+    let source = "const slow = await tools.mcp__codex_fleet__codex_job_wait({job: 'slow', waitSeconds: 900}); \
+        text(slow.structuredContent.notes); \
+        text(await tools.mcp__codex_fleet__codex_job_status({job: 'long'}))";
+    let mut codex = laptop.command(testbed::codex(CODEX));
+    codex.args(["exec", "--skip-git-repo-check", "-c", "mcp_servers.codex-fleet.required=true"]);
+    // The server reads the file, and Codex really waits for longer, so that load cannot fail the test.
+    codex.args(["-c", "mcp_servers.codex-fleet.tool_timeout_sec=300"]);
+    let run = FinishedCommand::of(codex.arg(format!("javascript: {source}\noutput:"))).ok();
+    let run = run.prints("A wait ends after 8 s").prints("structuredContent");
+    assert!(run.stdout.len() > 30_000 && !run.stdout.contains("truncated"), "{}", run.stdout.len());
+    fleet.run(["job", "cancel", "slow"]).ok();
+}

@@ -54,7 +54,7 @@ fn a_revoked_host_is_dropped_and_its_turn_is_stopped() {
     let started = agent.start_job("gate: go");
     fleet.model.wait_at("go", 3);
 
-    fleet.run(["hosts", "revoke", "host1"]).ok();
+    fleet.run(["hosts", "revoke", "host1"]).ok().prints("stopped 1 turn");
     assert_eq!(column(&agent.call("fleet_hosts", json!({})), "/host"), ["host2", "host3"]);
     let start = json!({"hosts": "host1", "prompt": "hi", "requestId": "1"});
     assert!(agent.refusal("codex_job_start", start).contains("host1: disabled"));
@@ -119,11 +119,11 @@ fn folders_and_cwd_stay_in_the_workspace() {
     fleet.host("host1").sh("mkdir -p repo-other/private && cd repo
         mkdir -p app/src many .ssh .codex secrets '$(touch x) *' && touch app/src/main file
         git add app && git commit -qm app
-        ln -s ../repo-other out && ln -s .git state && ln -s app near
+        ln -s ../repo-other out && ln -s .git state && ln -s app near && ln -s secrets keys
         cd many && mkdir $(seq 1000 1149)");
     let mut agent = SdkClient::start(&fleet, &[]);
     let mut list = |path: &str| agent.call("codex_folders", json!({"path": path}));
-    assert_eq!(list("")["folders"], json!(["$(touch x) *", "app", "many"]));
+    assert_eq!(list("")["folders"], json!(["$(touch x) *", "app", "many", "near"]));
     assert_eq!(list("$(touch x) *")["folders"], json!([]));
     assert_eq!(list("near")["folders"], json!(["src"]));
     let first = list("many");

@@ -198,7 +198,8 @@ fn all_hosts_start_despite_parallel_and_a_huge_answer_is_clipped() {
     fleet.model.wait_at("both", 2);
     fleet.model.release("both");
     let ended = agent.finish(started);
-    assert!(ended.to_string().len() < 32_000);
+    assert!(ended.to_string().len() < 19_000);
     assert_eq!(column(&ended, "/clipped"), [json!(true), json!(null)]);
     assert_eq!(ended["results"][1]["result"]["finalMessage"], "short");
+    assert_eq!(agent.read_whole(&ended["results"][0], "result/finalMessage"), "x".repeat(500_000));
 }

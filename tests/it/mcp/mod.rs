@@ -2,8 +2,10 @@
 
 mod codex;
 mod confined;
+mod following;
 mod install;
 mod jobs;
+mod requests;
 mod sharing;
 mod workspace;
 
@@ -19,7 +21,7 @@ struct SdkClient {
 }
 
 impl SdkClient {
-    /// `args` go before `mcp serve`, and can select hosts.
+    /// `args` are those of `mcp serve`, and can select hosts.
     fn start(fleet: &TestFleet, args: &[&str]) -> Self {
         Self::start_with_mode("auto", fleet, args)
     }
@@ -27,7 +29,7 @@ impl SdkClient {
     /// `mode` is how the SDK negotiates the protocol version.
     fn start_with_mode(mode: &str, fleet: &TestFleet, args: &[&str]) -> Self {
         let mut server = fleet.command();
-        server.args(args).args(["mcp", "serve"]);
+        server.args(["mcp", "serve"]).args(args);
         let mut python = Command::new("python3");
         python
             .env("PYTHONPATH", testbed::tool("mcp-client"))
@@ -78,6 +80,22 @@ impl SdkClient {
             answer = self.call(next["tool"].as_str().unwrap(), next["arguments"].clone());
         }
         answer
+    }
+
+    /// Pages through a clipped row, and returns the text at this path.
+    #[track_caller]
+    fn read_whole(&mut self, row: &Value, at: &str) -> String {
+        let mut text = String::new();
+        let mut arguments = json!({"cursor": row["cursor"]});
+        while !arguments.is_null() {
+            let page = self.call("fleet_more", arguments);
+            let parts = page["results"][0]["result"]["parts"].as_array().unwrap().iter();
+            text.extend(
+                parts.filter(|part| part["at"] == at).map(|part| part["value"].as_str().unwrap()),
+            );
+            arguments = page["more"]["arguments"].clone();
+        }
+        text
     }
 
     #[track_caller]

@@ -12,14 +12,15 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
     fleet.hosts.iter().for_each(|host| drop(host.sh("mkdir repo/api")));
     let mut agent = SdkClient::start(&fleet, &[]);
     let prompt = "alert: The disk is full\nsay: {host}";
-    let start = json!({"hosts": "all", "cwd": "@/api", "prompt": prompt, "title": "Review"});
-    let started = agent.call("delegate_start", start);
-    let ended = agent.finish(started);
+    let start = json!({"hosts": "all", "cwd": "@/api", "prompt": prompt, "title": "Review",
+        "wait": true, "model": "gpt-6.2-sol", "returnMode": "record_only"});
+    let ended = agent.call("delegate_start", start);
     assert_eq!(ended["statuses"], json!({"ok": "host[1-2]"}));
 
     let listed = agent.call("delegate_list", json!({}));
     assert_eq!(column(&listed, "/result/delegations/0/title"), ["Review"; 2]);
     assert_eq!(column(&listed, "/result/delegations/0/cwd"), ["@/api"; 2]);
+    assert_eq!(column(&listed, "/result/delegations/0/returnMode"), ["record_only"; 2]);
     let read = agent.call("delegate_read", json!({"id": ended["job"]}));
     assert_eq!(column(&read, "/result/finalMessage"), ["host1", "host2"]);
     assert_eq!(column(&read, "/result/remarks/0"), ["Codex alerts you: The disk is full"; 2]);
@@ -41,18 +42,16 @@ fn collect_pages_large_results_and_leaves_the_users_cursor_alone() {
 
     let mut agent = SdkClient::start(&fleet, &[]);
     let mut got = Vec::new();
-    let mut calls = 0;
     loop {
         let answer = agent.call("fleet_collect", json!({}));
-        assert!(answer.to_string().len() < 32_000);
-        calls += 1;
+        assert!(answer.to_string().len() < 19_000);
         for row in answer["results"].as_array().unwrap() {
             for run in row["result"]["intents"].as_array().unwrap() {
-                let id = &run["id"];
-                let length = run["finalMessage"].as_str().unwrap().len();
-                got.push(
-                    format!("{} {id} {length} {}", row["host"], run["clipped"]).replace('"', ""),
-                );
+                let length = match row["clipped"] == true {
+                    true => agent.read_whole(row, "result/intents/0/finalMessage").len(),
+                    false => run["finalMessage"].as_str().unwrap().len(),
+                };
+                got.push(format!("{} {} {length}", row["host"], run["id"]).replace('"', ""));
             }
         }
         if answer["next"].is_null() {
@@ -60,9 +59,8 @@ fn collect_pages_large_results_and_leaves_the_users_cursor_alone() {
         }
     }
     got.sort();
-    let each =
-        |host| ["a 8000 null", "b 10003 true", "c 5 null"].map(|suffix| format!("{host} {suffix}"));
-    assert_eq!((got, calls), ([each("host1"), each("host2")].concat(), 2));
+    let each = |host| ["a 8000", "b 50000", "c 5"].map(|suffix| format!("{host} {suffix}"));
+    assert_eq!(got, [each("host1"), each("host2")].concat());
     let again = agent.call("fleet_collect", json!({}));
     assert_eq!(column(&again, "/result/intents"), [json!([]), json!([])]);
     let theirs = fleet.run(["deferred", "collect", "--json"]).ok().json();
@@ -96,7 +94,7 @@ fn collect_loses_no_result_to_a_canceled_call_or_to_dead_hosts() {
         column(&answer, "/result/intents/0/remarks/0")[0],
         "Codex alerts you: The disk is full"
     );
-    assert!(answer["next"].is_null() && answer.to_string().len() < 32_000);
+    assert!(answer["next"].is_null() && answer.to_string().len() < 19_000);
     let again = server.call("tools/call", collect("host1"))["structuredContent"].take();
     assert_eq!(column(&again, "/result/intents"), [json!([])]);
 }

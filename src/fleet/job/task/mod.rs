@@ -91,7 +91,7 @@ impl ActiveTask {
     /// The spec as it is sent to the host. A server keeps it within the host's settings.
     fn spec(&self) -> Result<TurnSpec, Fault> {
         let mut spec = spec_for(&self.turn.plan, &self.context.host)?;
-        let is_server = self.command.server.is_some();
+        let is_server = self.confining_server().is_some();
         if is_server {
             spec.options = spec.options.within(&self.context.host.turn);
             // Both would carry what the server's client has had written out of the sandbox.

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::{ActiveTask, CommandRole, runner};
 use crate::fleet::WorkContext;
 use crate::fleet::job::prompt::spec_for;
-use crate::fleet::job::selection::ListRole;
+use crate::fleet::job::selection::{ListRole, ServerPolicy};
 use crate::fleet::job::{CommandState, FollowUntil, JobSelection};
 use crate::fleet::run::WorkerNote;
 use crate::fleet::scheduler::TurnActivity;
@@ -72,6 +72,11 @@ impl ActiveTask {
     /// Whether the command only follows the job, so that Ctrl-C must leave the job as it is.
     pub(super) fn is_follower(&self) -> bool {
         self.command.handovers.role == ListRole::Follower
+    }
+
+    /// The policy of the server, unless it only moves a task that another command has asked for.
+    pub(super) fn confining_server(&self) -> Option<&ServerPolicy> {
+        self.command.server.as_deref().filter(|_| self.command.handovers.role != ListRole::Mover)
     }
 
     fn may_rebalance(&self) -> bool {
@@ -233,8 +238,12 @@ pub(super) async fn end_orphan(task: &mut ActiveTask) -> Result<(), Fault> {
 pub(super) async fn find_next_try(task: &mut ActiveTask) -> Result<bool, Fault> {
     let is_unselected = |host| !task.command.handovers.hosts.contains(&host);
     let is_found = task.command.job.was_found();
-    let may_plan = (task.may_rebalance() || is_found)
-        && !task.destination(&task.turn).is_some_and(is_unselected);
+    let may_take = match task.command.handovers.role {
+        ListRole::Mover => task.destination(&task.turn).is_some(),
+        _ => task.may_rebalance(),
+    };
+    let may_plan =
+        (may_take || is_found) && !task.destination(&task.turn).is_some_and(is_unselected);
     let owner = task.command.owner.as_ref().map(|owner| owner.name());
     let began = Instant::now();
     while task.needs_next_try(&task.turn) {

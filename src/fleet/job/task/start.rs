@@ -203,5 +203,8 @@ async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool
         true => task.turn = turn,
         false => task.reload().await?,
     }
+    if let Some(server) = task.confining_server().filter(|_| is_marked) {
+        server.confined_turns.insert(task.id().clone());
+    }
     Ok(is_marked)
 }

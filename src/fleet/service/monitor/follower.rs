@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, watch};
 use super::{JobMonitor, TurnKey};
 use crate::fleet::job::{FollowUntil, JobManager, JobSelection, PreparedReply, ServerPolicy};
 use crate::fleet::{Fleet, FleetEvent, FleetLimits, ReportEntry, ResultAudience};
+use crate::journal::JournalTurn;
 use crate::protocol::JobId;
 
 const FIRST_STATUS_TIMEOUT: Duration = Duration::from_secs(4);
@@ -65,8 +66,11 @@ impl JobMonitor {
         let names = selection.hosts.iter().map(|host| &host.name);
         let leases = names.map(|name| (name.clone(), self.scope.lease(name, &fleet.cancel)));
         let (status_reads, heard_indexes) = mpsc::unbounded_channel();
-        selection.server_policy =
-            Some(Arc::new(ServerPolicy { host_cancellations: leases.collect(), status_reads }));
+        selection.server_policy = Some(Arc::new(ServerPolicy {
+            host_cancellations: leases.collect(),
+            status_reads,
+            confined_turns: self.confined_turns.clone(),
+        }));
 
         let (event_sender, events) = mpsc::channel(64);
         let fleet = Fleet {
@@ -83,7 +87,12 @@ impl JobMonitor {
         self.tracker.spawn(self.clone().relay(job, tasks, events, heard_indexes, statuses));
         self.tracker.spawn(async move {
             match work {
-                FollowerWork::Run(selection) => jobs.run(selection, FollowUntil::End).await,
+                FollowerWork::Run(mut selection) => {
+                    if selection.may_move_tasks_of_others() {
+                        restore_own_settings(&jobs, &mut selection).await;
+                    }
+                    jobs.run(selection, FollowUntil::End).await
+                }
                 FollowerWork::Reply(reply) => jobs.run_reply(reply).await,
             }
         });
@@ -96,7 +105,14 @@ impl JobMonitor {
         let is_reply = matches!(work, FollowerWork::Reply(_));
         let selection = work.selection_mut();
         let mut counts = self.follower_counts.lock().unwrap();
+        let needs_follower = |turn: &JournalTurn| {
+            let followers = counts.get(&(selection.job.id.clone(), turn.position));
+            !turn.has_ended() && (followers.is_none() || selection.is_ours_to_send(turn))
+        };
         let mut tasks = Vec::new();
+        if !is_reply && !selection.turns.iter().any(needs_follower) {
+            return tasks;
+        }
         for turn in std::mem::take(&mut selection.turns) {
             let followers = counts.entry((selection.job.id.clone(), turn.position)).or_default();
             let is_new = selection.is_ours_to_send(&turn);
@@ -153,4 +169,12 @@ impl JobMonitor {
             counts.insert(task, followers - 1);
         }
     }
+}
+
+/// Gives the hosts the settings that the job began with, so that a task is the same wherever it moves.
+async fn restore_own_settings(jobs: &JobManager, selection: &mut JobSelection) {
+    // If the journal cannot be read, no task can move either.
+    let Ok(mut stored) = jobs.open(&selection.job.id).await else { return };
+    stored.keep_hosts(&selection.hosts.iter().map(|host| host.name.clone()).collect());
+    selection.hosts = stored.hosts;
 }

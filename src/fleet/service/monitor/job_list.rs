@@ -13,7 +13,7 @@ use super::JobMonitor;
 use super::activity::JobActivity;
 use crate::fleet::job::JobSelection;
 use crate::inventory::{Host, fold_names};
-use crate::journal::{Job, JournalRevision};
+use crate::journal::{Job, JournalRevision, JournalTurn};
 use crate::protocol::{Fault, FaultCode, JobId, Status};
 
 /// How many of the journal's jobs are read, newest first.
@@ -120,13 +120,22 @@ impl JobMonitor {
         let unshown = self.jobs.journal.unshown_tasks(job).await?;
         let activity = Arc::new(JobActivity::of(&selection.turns, &unshown));
         let overview = JobOverview { activity, ..JobOverview::of(&selection) };
+        // A command that waits for the job does the moving and the stopping itself.
+        let is_about_to_be_sent =
+            |turn: &JournalTurn| turn.is_planned() && self.jobs.journal.has_live_owner(turn);
+        let has_waiting_owner =
+            selection.job.waited && selection.turns.iter().any(is_about_to_be_sent);
+        if selection.is_followed_as_a_whole() && !has_waiting_owner {
+            if selection.turns.iter().any(|turn| turn.outcome.status.is_live()) {
+                self.follow_in_background(selection);
+            }
+            return Ok(Some(overview));
+        }
         // Following a turn takes a session, so follow a queued turn only if it is next for a slot.
         let mut free_slots: HashMap<_, _> =
             selection.hosts.iter().map(|host| (host.name.clone(), host.slots)).collect();
         selection.turns.retain(|turn| {
-            let is_about_to_be_sent =
-                || turn.is_planned() && self.jobs.journal.has_live_owner(turn);
-            if !turn.outcome.status.is_live() || is_about_to_be_sent() {
+            if !turn.outcome.status.is_live() || is_about_to_be_sent(turn) {
                 return false;
             }
             let slots = free_slots.entry(turn.plan.host.clone()).or_default();

@@ -162,8 +162,14 @@ impl ModelCase {
         if kind == CheckoutKind::Worktree {
             let options = WorktreeSpec { when: WorktreeCondition::Always, base: None };
             let add = async || {
-                workspace::add_worktree(&connection, &TASK, &LaunchFolder::Workspace, &options)
-                    .await
+                workspace::add_worktree(
+                    &connection,
+                    &TASK,
+                    &LaunchFolder::Workspace,
+                    &options,
+                    true,
+                )
+                .await
             };
             let before = machine.files("repo");
             folder = machine
