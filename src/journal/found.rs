@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::jobs::insert_host;
 use super::turns::{CURRENT, ON_HOST, insert_turns, select};
-use super::{Job, Journal, JournalTurn};
+use super::{Job, Journal, JournalTurn, SyncLevel};
 use crate::inventory::{Host, HostName};
 use crate::protocol::{Fault, JobId};
 
@@ -17,7 +17,7 @@ impl Journal {
         host: &Host,
         turns: &mut [JournalTurn],
     ) -> Result<(), Fault> {
-        self.write(|db| {
+        self.write_with_sync(SyncLevel::Normal, |db| {
             let known = select(db, ON_HOST, &[&job.id, host.name.as_str()])?;
             let ids: HashSet<_> = known.iter().map(|turn| &turn.plan.spec.id).collect();
             let try_key = |turn: &JournalTurn| (task_key(turn), turn.plan.request_id.clone());

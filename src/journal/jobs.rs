@@ -8,7 +8,7 @@ use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
 use super::turns::{CURRENT, insert_turns};
-use super::{Journal, JournalTurn, from_json, to_json};
+use super::{Journal, JournalTurn, SyncLevel, from_json, to_json};
 use crate::inventory::Host;
 use crate::protocol::{Fault, FaultCode, JobId, RequestId, Status, digest, hint};
 
@@ -69,7 +69,9 @@ impl Journal {
         hosts: &[Host],
         turns: &mut [JournalTurn],
     ) -> Result<Job, Fault> {
-        self.write(|db| {
+        // A collect may find thousands of jobs, each of which can be found again.
+        let sync = if job.was_found() { SyncLevel::Normal } else { SyncLevel::Full };
+        self.write_with_sync(sync, |db| {
             if let Some(known) = job_where(db, "request_id", &job.request_id)? {
                 return Ok(known);
             }

@@ -124,7 +124,8 @@ impl Journal {
             "UPDATE turns SET shown = 1 WHERE job = ?1 AND position = ?2 AND NOT shown AND status NOT IN {OPEN}
              AND (?3 OR seq = (SELECT max(seq) FROM turns WHERE job = ?1 AND position = ?2))"
         );
-        self.write(|db| {
+        // If a power cut undoes this, `job prune` only keeps the job for longer.
+        self.write_with_sync(SyncLevel::Normal, |db| {
             let mut query = db.prepare(&query)?;
             positions.iter().try_for_each(|position| {
                 query.execute(params![job, position, turns == TurnScope::All]).map(drop)

@@ -90,11 +90,7 @@ impl JobAdopter {
                 adopt_job(&self.journal, &host, inventory, summaries, Status::Unknown).await?,
             );
         }
-        let poll = |job| poll_runners(&self.journal, &session, &host.name, job);
-        futures::stream::iter(jobs.clone())
-            .map(Ok)
-            .try_for_each_concurrent(POLLS_AT_ONCE, poll)
-            .await?;
+        poll_runners(&self.journal, &session, &host.name, &jobs).await?;
         Ok(AdoptedJobs { jobs, unreadable: listing.unreadable })
     }
 
@@ -119,7 +115,7 @@ impl JobAdopter {
         request_id: &RequestId,
     ) -> Result<(), Fault> {
         let Some(job) = self.journal.job_of_request(request_id).await? else { return Ok(()) };
-        poll_runners(&self.journal, session, host, job.id).await
+        poll_runners(&self.journal, session, host, &[job.id]).await
     }
 }
 
@@ -165,15 +161,19 @@ async fn adopt_job(
     Ok(job.id)
 }
 
-/// Journals how the job's runners on this host stand, over the session that is open.
+/// Journals how the jobs' runners on this host stand, over the session that is open.
 async fn poll_runners(
     journal: &Journal,
     session: &RpcSession,
     host: &HostName,
-    job: JobId,
+    jobs: &[JobId],
 ) -> Result<(), Fault> {
     let is_open = |turn: &JournalTurn| turn.has_runner() && !turn.has_ended();
-    for mut turn in journal.history_on(&job, host).await?.into_iter().filter(is_open) {
+    let mut turns = Vec::new();
+    for job in jobs {
+        turns.extend(journal.history_on(job, host).await?.into_iter().filter(is_open));
+    }
+    let update = |mut turn: JournalTurn| async move {
         let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
         if let Ok(RunnerEvents { outcome, duration_ms, .. }) =
             session.call(ToyboxMethod::RunnerEvents, poll).await
@@ -181,6 +181,7 @@ async fn poll_runners(
             turn.apply(TaskEvent::Reported { outcome, duration_ms });
             journal.save_unshown_outcome(&turn).await?;
         }
-    }
-    Ok(())
+        Ok::<_, Fault>(())
+    };
+    futures::stream::iter(turns).map(Ok).try_for_each_concurrent(POLLS_AT_ONCE, update).await
 }

@@ -16,7 +16,7 @@ pub fn fake_app_server(gate: &Path) -> io::Result<()> {
     for line in io::stdin().lock().lines() {
         let request: Value = serde_json::from_str(&line?)?;
         let Some(id) = request.get("id") else { continue };
-        let result = json!({"thread": {"id": "thread"}, "turn": {"id": "turn"}});
+        let result = json!({"thread": {"id": "thread", "turns": []}, "turn": {"id": "turn"}});
         writeln!(out, "{}", json!({"id": id, "result": result}))?;
         if request["method"] == "turn/start" {
             let prompt = request["params"]["input"][0]["text"].as_str().unwrap_or_default();

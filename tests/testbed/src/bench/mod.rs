@@ -104,7 +104,7 @@ enum BenchmarkName {
     Dirty,
     /// Commands, MCP tools and the dashboard's views, on 2 hosts and on 20
     SweepHosts,
-    /// The same, with 30 jobs in the journal and with 300
+    /// The same, with 20 jobs in the journal and with 200
     SweepJobs,
     /// The same, on a job of 20 tasks and of 200
     SweepTasks,
@@ -192,8 +192,7 @@ fn far_fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
 fn start(fleet: FleetBuilder) -> TestFleet {
     // One sshd plays all the hosts, so its limit on handshakes must not count them together.
     let sshd = Sshd::builder().config("MaxStartups 2000\nLoginGraceTime 0");
-    let fleet = fleet.sshd(sshd).start();
-    fleet.controller.set_env("CODEX_FLEET_PERSIST", "");
+    let fleet = fleet.sshd(sshd).warm().start();
     // Measured commands are given -F, so that none pays for the wrapper script around `ssh`.
     fleet.controller.sh("mkdir wrapped && mv bin/ssh wrapped");
     ssh_peers::configure(&fleet);

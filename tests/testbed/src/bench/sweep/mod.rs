@@ -17,7 +17,7 @@ use crate::{InstalledToybox, TestFleet, paths};
 const JOB: &str = r#"{"job": "sweep"}"#;
 
 /// What reads a job that has ended, whose request id is `sweep`.
-const JOB_READERS: [SweepStep; 9] = [
+const JOB_READERS: [SweepStep; 11] = [
     Run("job show sweep"),
     Run("job wait sweep"),
     Run("job watch sweep"),
@@ -26,6 +26,8 @@ const JOB_READERS: [SweepStep; 9] = [
     Tool("codex_job_status", JOB),
     Tool("codex_job_wait", JOB),
     View("/api/jobs/sweep"),
+    View("/api/jobs/sweep/prompts"),
+    View("/api/inbox"),
     Events("/api/events?job=sweep", r#""turns""#),
 ];
 
@@ -56,7 +58,6 @@ pub fn hosts(bench: &BenchArgs, report: &mut BenchReport) {
         Run("app config/read"),
         Run("workspace methods"),
         Run("workspace doctor"),
-        Run("workspace tick"),
         Run("functions list"),
         Run("automation list"),
         Run("pack list"),
@@ -108,6 +109,7 @@ pub fn hosts(bench: &BenchArgs, report: &mut BenchReport) {
         Tool("delegate_read", r#"{"id": "delegation"}"#),
         Tool("delegate_list", "{}"),
         View("/api/hosts"),
+        View("/api/schedules"),
         View("/api/usage"),
         View("/api/deferred"),
         View("/api/jobs"),
@@ -116,7 +118,7 @@ pub fn hosts(bench: &BenchArgs, report: &mut BenchReport) {
     ];
     let set_up = |hosts| with_prompt(fleet(hosts, InstalledToybox::Builtin), "write: new.txt text");
     let steps = [&before[..], &JOB_READERS, &CHANGE_READERS, &after].concat();
-    sweep(report, "hosts", bench.size(2, 1), set_up, &steps);
+    sweep(bench, report, "hosts", bench.size(2, 1), set_up, &steps);
 }
 
 /// Each job is one turn of the stand-in for Codex, on the same host.
@@ -145,13 +147,14 @@ pub fn jobs(bench: &BenchArgs, report: &mut BenchReport) {
         Flat(&Tool("codex_job_start", r#"{"hosts": "all", "prompt": "1 1", "requestId": "tool"}"#)),
         Tool("codex_job_status", "{}"),
         Tool("fleet_overlap", "{}"),
-        View("/api/jobs"),
-        Events("/api/events", r#""jobs""#),
         Flat(&View("/api/jobs/sweep")),
+        View("/api/jobs"),
+        View("/api/inbox"),
+        Events("/api/events", r#""jobs""#),
         Run("job prune --dry-run"),
         Run("job prune"),
     ];
-    sweep(report, "jobs", bench.size(30, 2), set_up, &steps);
+    sweep(bench, report, "jobs", bench.size(20, 2), set_up, &steps);
 }
 
 /// Each task has a worktree and the stand-in for Codex, on one of two hosts.
@@ -172,7 +175,7 @@ pub fn tasks(bench: &BenchArgs, report: &mut BenchReport) {
         Run("job prune sweep --force"),
     ];
     let steps = [&start[..], &JOB_READERS, &CHANGE_READERS, &end].concat();
-    sweep(report, "tasks", bench.size(20, 2), set_up, &steps);
+    sweep(bench, report, "tasks", bench.size(20, 2), set_up, &steps);
 }
 
 /// The agent streams an answer in that many pieces, after one of 100 bytes for each of them.
@@ -183,7 +186,7 @@ pub fn transcript(bench: &BenchArgs, report: &mut BenchReport) {
     };
     let end = [Run("usage"), View("/api/usage"), Run("job reply sweep 'say: again' --wait")];
     let steps = [&[WRITING_TURN][..], &JOB_READERS, &end].concat();
-    sweep(report, "pieces", bench.size(2000, 20), set_up, &steps);
+    sweep(bench, report, "pieces", bench.size(2000, 20), set_up, &steps);
 }
 
 /// The agent writes that many new files of 100 lines.
@@ -208,7 +211,7 @@ pub fn patch(bench: &BenchArgs, report: &mut BenchReport) {
         Run("job prune sweep --force"),
     ];
     let steps = [&[WRITING_TURN][..], &JOB_READERS, &CHANGE_READERS, &end].concat();
-    sweep(report, "files", bench.size(200, 2), set_up, &steps);
+    sweep(bench, report, "files", bench.size(200, 2), set_up, &steps);
 }
 
 pub fn queue(bench: &BenchArgs, report: &mut BenchReport) {
@@ -224,11 +227,11 @@ pub fn queue(bench: &BenchArgs, report: &mut BenchReport) {
         Run("deferred collect"),
         Tool("fleet_collect", "{}"),
         Tool("fleet_collect", "{}"),
-        View("/api/deferred"),
         Flat(&View("/api/hosts/host1/deferred/intent-00001")),
+        View("/api/deferred"),
         Run("deferred prune --older-than-days 1"),
     ];
-    sweep(report, "intents", bench.size(500, 5), finished_queue, &steps);
+    sweep(bench, report, "intents", bench.size(500, 5), finished_queue, &steps);
 }
 
 fn with_prompt(fleet: TestFleet, prompt: &str) -> TestFleet {

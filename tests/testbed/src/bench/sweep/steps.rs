@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
+use crate::bench::BenchArgs;
 use crate::bench::measure::{Measurement, TimedCommand, attempt};
 use crate::bench::report::{BenchGoal, BenchReport};
 use crate::bench::usage::{KeptProcesses, UsageMeter, settle};
@@ -52,14 +53,16 @@ struct DashboardServer {
 
 /// Each step runs once on each fleet, in order, and may use what the steps before it have left.
 pub(super) fn sweep(
+    bench: &BenchArgs,
     report: &mut BenchReport,
     unit: &str,
     small: usize,
     set_up: impl Fn(usize) -> TestFleet,
     steps: &[SweepStep],
 ) {
-    let input = format!("{small} → {} {unit}", 10 * small);
-    let mut targets = [small, 10 * small].map(|size| SweepTarget::new(set_up(size)));
+    let factor = bench.size(10, 2);
+    let input = format!("{small} → {} {unit}", factor * small);
+    let mut targets = [small, factor * small].map(|size| SweepTarget::new(set_up(size)));
     let mut flagged = 0;
     for step in steps {
         let name = step.name();
@@ -69,7 +72,7 @@ pub(super) fn sweep(
             report.row(HEADING, &format!("{input} | {name} | failed | | |"));
             continue;
         }
-        let work = if matches!(step, SweepStep::Flat(_)) { 1.0 } else { 10.0 };
+        let work = if matches!(step, SweepStep::Flat(_)) { 1.0 } else { factor as f64 };
         let flags = too_fast(few, many, work);
         flagged += usize::from(!flags.is_empty());
         let wall = format!("{:.2} → {:.2} s", few.wall, many.wall);
