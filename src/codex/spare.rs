@@ -72,9 +72,12 @@ impl SpareCodex {
 
     /// Whether it is still as good as a Codex that is started now.
     pub fn is_current(&self) -> bool {
-        self.is_running()
-            && Timestamp::now() < self.usable_until
-            && self.inputs.iter().all(StartInputs::are_unchanged)
+        self.has_time_left() && self.inputs.iter().all(StartInputs::are_unchanged)
+    }
+
+    /// The part of [`Self::is_current`] that reads no file.
+    pub fn has_time_left(&self) -> bool {
+        self.is_running() && Timestamp::now() < self.usable_until
     }
 
     /// Whether it can stand in for a Codex that is started now in `folder`.

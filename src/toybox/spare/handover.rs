@@ -21,7 +21,7 @@ use tokio::net::UnixStream;
 
 use crate::protocol::RecordId;
 
-const READY_TIMEOUT: Duration = Duration::from_millis(500);
+const READY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct HandedTurn {

@@ -27,8 +27,12 @@ use crate::turn::{RecordMarker, SpareAgent, TurnRecord};
 /// Codex also reads its account's settings from OpenAI when it starts, and we cannot see those change.
 const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
-/// How often a waiting spare checks that it is still wanted and current.
+/// How often a waiting spare checks that it is still wanted.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
+
+/// Codex's files are read at only one check in so many, since the home may be on a network.
+/// A turn reads them again.
+const CHECKS_PER_READ: u32 = 30;
 
 /// The turn that a spare has been given.
 pub(super) struct SpareTurn {
@@ -132,7 +136,12 @@ impl ToyboxConfig {
 async fn accept(place: &SparePlace, claim: &File, spare: &SpareAgent) -> Option<UnixStream> {
     place.is_claimed_by(claim).then_some(())?;
     let listener = place.listen().ok()?;
-    while place.is_claimed_by(claim) && spare.codex.is_current() {
+    let mut checks = 0_u32;
+    while place.is_claimed_by(claim) && spare.codex.has_time_left() {
+        checks += 1;
+        if checks.is_multiple_of(CHECKS_PER_READ) && !spare.codex.is_current() {
+            break;
+        }
         if let Ok(accepted) = tokio::time::timeout(CHECK_PERIOD, listener.accept()).await {
             return Some(accepted.ok()?.0);
         }

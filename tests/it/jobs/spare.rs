@@ -106,17 +106,20 @@ fn a_spare_ends_with_its_login_and_its_time() {
     let is_idle = || eventually("no spare is kept", || fleet.processes().is_empty());
     fleet.model.log_in(host, 86_400);
     turn(&fleet, "first", &[]).ok();
-    ready_spare(&fleet);
+    let (_, codex) = ready_spare(&fleet);
 
     // This login is not due yet, but would be while a spare waited.
     fleet.model.log_in(host, 590);
-    is_idle();
-    turn(&fleet, "second", &[]).ok();
+    assert!(!runs_on(&fleet, &codex, "second").0);
     is_idle();
 
     fleet.model.log_in(host, 86_400);
     fleet.configure("[defaults]\npersist = '1s'");
     turn(&fleet, "third", &[]).ok();
     is_idle();
+
+    // A runner stays for a moment after its result, but no longer holds the record.
+    turn(&fleet, "fourth", &[]).ok();
+    job(&fleet, "prune", &[]).ok();
     assert!(fleet.model.refreshes().is_empty());
 }
