@@ -190,7 +190,10 @@ impl<'a> ReadinessChecks<'a> {
         };
         let mut windows: Vec<_> = limits.windows().collect();
         windows.sort_by(|one, other| other.used_percent.total_cmp(&one.used_percent));
-        let is_used_up = limits.rate_limit_reached_type.is_some() || windows.first()?.is_used_up();
+        let is_used_up = limits.is_used_up();
+        if windows.is_empty() && !is_used_up {
+            return None;
+        }
         let detail = windows.into_iter().map(describe_window).collect::<Vec<_>>().join("; ");
         let fault =
             Fault::new(FaultCode::RateLimited, format!("the plan's limit is used up: {detail}"));
@@ -265,7 +268,7 @@ pub async fn asks_only_on_request(session: &RpcSession) -> Result<bool, Fault> {
 
 /// Returns a text such as `37% left of 5h, resets at 2027-01-04 07:22 UTC`.
 fn describe_window(window: &LimitWindow) -> String {
-    let left = (100.0 - window.used_percent).clamp(0.0, 100.0);
+    let left = window.percent_left();
     let seconds = window.window_duration_mins.map(|minutes| minutes.saturating_mul(60));
     let length =
         seconds.map(|seconds| format!(" of {}", format_duration(Duration::from_secs(seconds))));

@@ -22,7 +22,7 @@ pub enum CodeSource {
 
 /// A checkout on the controller, as it was when the task was planned.
 #[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CheckoutSource {
     /// The top of the checkout.

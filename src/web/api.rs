@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::fleet::service::entry_with_approval;
+use crate::fleet::service::{JobState, entry_with_approval};
 use crate::fleet::{FleetReport, ReportEntry};
 use crate::journal::JournalTurn;
 use crate::protocol::{Fault, FaultCode};
@@ -107,6 +107,16 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
 /// A report in the shape that `--json` prints.
 pub fn results<T: Serialize>(report: &FleetReport<T>) -> Json<Value> {
     Json(json!({"job": report.job, "results": report.entries}))
+}
+
+/// The reply to a request that has started turns.
+pub fn job_response(job: &JobState) -> Json<Value> {
+    let mut response = results(&job.report);
+    response["endsWithServer"] = json!(job.hosts_without_runner());
+    if job.may_be_read_only {
+        response["mayBeReadOnly"] = true.into();
+    }
+    response
 }
 
 /// Converts axum's own errors, for a bad method, path or query, to our JSON shape.

@@ -22,11 +22,14 @@ macro_rules! assets {
 const ASSETS: &[(&str, &str, &str)] = assets! {
     "text/html; charset=utf-8": "index.html";
     "image/svg+xml": "icon.svg";
-    "text/css; charset=utf-8": "base.css" "frame.css" "job.css" "widgets.css" "views.css";
+    "text/css; charset=utf-8":
+        "base.css" "frame.css" "inbox.css" "job.css" "review.css" "views.css" "widgets.css";
     "text/javascript; charset=utf-8":
-        "api.js" "approvals.js" "card.js" "changes.js" "composer.js" "deferred.js" "dom.js"
-        "fleet.js" "format.js" "job.js" "keys.js" "main.js" "sidebar.js" "tokens.js"
-        "transcript.js" "widgets.js";
+        "accounts.js" "actions.js" "answers.js" "api.js" "approvals.js" "card.js" "changes.js"
+        "compare.js" "composer.js" "deferred.js" "dom.js" "fleet.js" "format.js" "inbox.js"
+        "job.js" "keys.js" "main.js" "modal.js" "notifications.js" "patch.js" "pulls.js"
+        "reading.js" "review.js" "schedules.js" "search.js" "sidebar.js" "start.js" "task.js"
+        "tokens.js" "transcript.js" "widgets.js";
 };
 
 /// With a folder at `/`, the dashboard moves to `/fleet/`.

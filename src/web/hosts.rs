@@ -1,4 +1,4 @@
-//! The routes that list hosts, run their preflight, and read their limits, tokens, queues and schedules.
+//! The routes that list hosts, run their preflight, and read their jobs, limits, tokens, queues and schedules.
 
 use std::sync::Arc;
 
@@ -32,6 +32,7 @@ pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
         .route("/hosts", get(list))
         .route("/preflight", post(check))
+        .route("/adopt", post(adopt))
         .route("/limits", post(limits))
         .route("/schedules", get(schedules))
         .route("/usage", get(usage))
@@ -71,6 +72,12 @@ async fn check(state: SharedState, JsonBody(body): JsonBody<HostsBody>) -> ApiRe
     // The comparison of the hosts comes after their events.
     report.entries.iter().for_each(|entry| state.save_preflight(entry.clone()));
     Ok(results(&report))
+}
+
+/// Journals the jobs that schedules and other machines have started, as `job list` does with hosts.
+async fn adopt(state: SharedState, JsonBody(body): JsonBody<HostsBody>) -> ApiResult {
+    let inventory = state.service.scope.inventory_file().map(ToOwned::to_owned);
+    Ok(results(&state.service.jobs.adopt(&body.select(&state)?, inventory).await))
 }
 
 async fn limits(state: SharedState, JsonBody(body): JsonBody<HostsBody>) -> ApiResult {

@@ -1,4 +1,4 @@
-//! The routes that list, start, read, reply to, steer, retry and cancel jobs, and answer their approvals.
+//! The routes that list, read, reply to, steer, retry and cancel jobs, and answer their approvals.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -8,13 +8,14 @@ use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, results};
+use super::api::{ApiError, ApiResult, JsonBody, TurnEntry, job_response, results};
 use super::inbox::inbox;
+use super::start::{plan, start};
 use super::state::{SharedState, WebState};
-use crate::fleet::job::{JobSpec, RetryMode};
-use crate::fleet::service::{JobState, entry_with_approval};
+use crate::fleet::job::RetryMode;
+use crate::fleet::service::entry_with_approval;
 use crate::journal::{JobCursor, TurnScope};
 use crate::protocol::{ApprovalAnswer, RecordId, RequestId};
 
@@ -23,16 +24,6 @@ use crate::protocol::{ApprovalAnswer, RecordId, RequestId};
 struct ListQuery {
     search: Option<String>,
     before: Option<JobCursor>,
-}
-
-/// No field can widen a sandbox or run a command, and unknown fields are refused.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct StartBody {
-    prompt: Arc<str>,
-    hosts: Vec<String>,
-    worktree: Option<bool>,
-    request_id: Option<RequestId>,
 }
 
 #[derive(Deserialize)]
@@ -83,6 +74,7 @@ pub fn routes() -> Router<Arc<WebState>> {
     Router::new()
         .route("/inbox", get(list_needs))
         .route("/jobs", get(list).post(start))
+        .route("/plan", post(plan))
         .route("/jobs/{job}", get(show))
         .route("/jobs/{job}/steer", post(steer))
         .route("/jobs/{job}/retry", post(retry))
@@ -108,12 +100,6 @@ async fn list(
     Ok(Json(json!({"jobs": state.service.monitor.job_list().jobs})))
 }
 
-async fn start(state: SharedState, JsonBody(start): JsonBody<StartBody>) -> ApiResult {
-    let mut job = JobSpec { request_id: start.request_id, ..JobSpec::of(start.prompt) };
-    job.prefer_worktree(start.worktree);
-    Ok(job_response(&state.service.start(job, &state.select_hosts(&start.hosts)?).await?))
-}
-
 async fn show(state: SharedState, Path(job): Path<String>) -> ApiResult {
     let mut selection = state.service.monitor.open(&job).await?;
     state.service.monitor.follow(&mut selection).await?;
@@ -131,7 +117,7 @@ async fn reply(state: SharedState, job: Path<String>, body: JsonBody<ReplyBody>)
 async fn steer(state: SharedState, job: Path<String>, body: JsonBody<SteerBody>) -> ApiResult {
     let JsonBody(SteerBody { prompt, positions }) = body;
     let selection = state.open_tasks(&job, positions).await?;
-    Ok(results(&Box::pin(state.service.jobs.steer(selection, prompt)).await?))
+    Ok(results(&Box::pin(state.service.steer(selection, prompt)).await?))
 }
 
 /// Gives the answer only to the approvals that the body names and that still wait.
@@ -168,10 +154,4 @@ async fn mark_seen(state: SharedState, job: Path<String>, body: JsonBody<TasksBo
     let selection = state.open_tasks(&job, body.0.positions).await?;
     state.service.monitor.mark_shown(&selection, TurnScope::All).await;
     Ok(Json(json!({"job": selection.job.id})))
-}
-
-fn job_response(job: &JobState) -> Json<Value> {
-    let mut response = results(&job.report);
-    response["endsWithServer"] = json!(job.hosts_without_runner());
-    response
 }

@@ -10,6 +10,7 @@ mod job_view;
 mod jobs;
 mod raw;
 mod review;
+mod start;
 mod state;
 mod stream;
 mod transcript;

@@ -1,7 +1,14 @@
 // Requests to the server, and its event stream.
 
-/** How often a hidden tab polls the list of jobs. */
+/** How often a hidden tab that has no stream polls the inbox. */
 const HIDDEN_POLL_MS = 10000;
+
+/** One tab of the browser is the watcher until it closes. It keeps a stream while hidden, and notifies. */
+export let isWatcher = false;
+navigator.locks.request("watcher", () => {
+  isWatcher = true;
+  return new Promise(() => {});
+});
 
 /** A failed HTTP request. It has the `message` and `hint` of a `Fault`. */
 export class ApiError extends Error {
@@ -27,7 +34,7 @@ export async function request(path, body) {
   const headers = { "content-type": "application/json" };
   const post = { method: "POST", headers, body: JSON.stringify(body) };
   const response = await fetch(`/api/${path}`, body && post).catch(() => {
-    const hint = "Is `codex-fleet proxy serve` still running?";
+    const hint = "Is `codex-fleet dashboard` still running?";
     throw new ApiError(0, "The server does not answer.", hint);
   });
   const reply = await response.json();
@@ -57,10 +64,10 @@ export function subscribe(job, onUpdate, onConnection) {
   }
 
   // EventSource does not report why it failed, so a plain request finds out.
-  async function pollJobs() {
+  async function pollInbox() {
     close();
     const polledGeneration = generation;
-    const reply = await request("jobs").catch((error) => error);
+    const reply = await request("inbox").catch((error) => error);
     if (polledGeneration !== generation) return;
     if (reply instanceof Error) onConnection(/** @type {ApiError} */ (reply));
     else onUpdate(reply);
@@ -70,13 +77,15 @@ export function subscribe(job, onUpdate, onConnection) {
 
   function open() {
     close();
-    // A browser allows six connections to a server across all tabs, so hidden tabs hold none.
-    if (document.hidden) {
-      pollJobs();
+    // A browser allows six connections to a server across all tabs, so other hidden tabs hold none.
+    if (document.hidden && !isWatcher) {
+      pollInbox();
       return;
     }
-    source = new EventSource(`/api/events${job ? `?job=${encodeURIComponent(job)}` : ""}`);
-    source.onerror = pollJobs;
+    // The server takes a job's results as seen once it has sent them, so a hidden tab asks for none.
+    const query = job && !document.hidden ? `?job=${encodeURIComponent(job)}` : "";
+    source = new EventSource(`/api/events${query}`);
+    source.onerror = pollInbox;
     source.onmessage = (event) => {
       pause = 250;
       onConnection();

@@ -1,9 +1,9 @@
-// The approvals that wait for a person. Hosts that ask for exactly the same thing share a row.
+// The approvals and questions that wait for a person. Hosts that ask for exactly the same thing share a row.
 
 import { request } from "./api.js";
-import { arrange, button, fill, h, labeled } from "./dom.js";
-import { escapeInvisible, groupBy, listNames, subject } from "./format.js";
-import { faultNotice, faultNotices } from "./widgets.js";
+import { arrange, button, h, keyed, labeled } from "./dom.js";
+import { escapeInvisible, groupBy, isLive, listNames, subject } from "./format.js";
+import { faultNotices, showFaults } from "./widgets.js";
 
 /** How long Approve stays disabled after a row appears or moves. */
 const APPROVE_DELAY_MS = 500;
@@ -20,54 +20,91 @@ const QUESTIONS = {
 export function approvalList(job) {
   const list = h("div", "asks");
   const errors = h("div", { role: "alert" });
-  /** @type {Map<string, ReturnType<typeof approvalRow>>} */
-  let rows = new Map();
+  const sameRequest = (/** @type {WaitingApproval} */ one) => JSON.stringify({ ...one.request, id: 0 });
+  const approvalRows = keyed(
+    (/** @type {WaitingApproval[]} */ same) => sameRequest(same[0]),
+    (same) => approvalRow(same[0].request, answer),
+  );
+  const questionRows = keyed(
+    (/** @type {OpenQuestion} */ question) => `${question.turn} ${question.text}`,
+    (question) => questionRow(question, tell),
+  );
+  /** @type {OpenQuestion[]} */
+  let open = [];
   let shownIds = "";
 
   /**
    * The server gives the answer only to the approvals that are named here.
-   * @param {Turn[]} turns
-   * @param {ApprovalAnswer} answer
+   * @param {WaitingApproval[]} same
+   * @param {ApprovalAnswer} given
    */
-  async function send(turns, answer) {
-    const requests = turns.map((turn) => ({ turn: turn.id, id: turn.result?.request?.id }));
-    try {
-      const { results } = await request(`jobs/${job}/answer`, { requests, answer });
-      fill(errors, ...faultNotices(results));
-    } catch (fault) {
-      fill(errors, faultNotice(/** @type {Error} */ (fault)));
-    }
+  function answer(same, given) {
+    const requests = same.map((waiting) => ({ turn: waiting.turn, id: waiting.request.id }));
+    return showFaults(errors, async () =>
+      faultNotices((await request(`jobs/${job}/answer`, { requests, answer: given })).results),
+    );
+  }
+
+  /**
+   * Steers the turn that asked, or replies to it if it has ended by now.
+   * @param {OpenQuestion} question
+   * @param {string} prompt
+   */
+  function tell(question, prompt) {
+    const { status, position } = open.find(({ turn }) => turn === question.turn) ?? question;
+    const path = `jobs/${job}/${isLive(status) ? "steer" : "reply"}`;
+    return showFaults(errors, async () =>
+      faultNotices((await request(path, { prompt, positions: [position] })).results),
+    );
   }
 
   return {
     root: h("div", { "aria-live": "polite" }, list, errors),
-    /** @param {Turn[]} turns */
-    show(turns) {
-      const waiting = turns.filter((turn) => turn.status === "needs_input" && turn.result?.request);
-      const ids = waiting.map((turn) => `${turn.id} ${turn.result?.request?.id}`).join();
-      if (ids === shownIds) return;
+    /**
+     * @param {WaitingApproval[]} approvals
+     * @param {OpenQuestion[]} questions
+     * @param {boolean} [hasMoved] Whether the list itself may have moved on the page.
+     */
+    show(approvals, questions, hasMoved = false) {
+      open = questions;
+      const ids = JSON.stringify([approvals.map((waiting) => [waiting.turn, waiting.request.id]), questions]);
+      if (ids === shownIds && !hasMoved) return;
       shownIds = ids;
-      const groups = groupBy(waiting, (turn) => JSON.stringify({ ...turn.result?.request, id: 0 }));
-      const previous = rows;
-      rows = new Map();
-      for (const [key, same] of groups) {
-        const approval = /** @type {Approval} */ (same[0].result?.request);
-        const row = previous.get(key) ?? approvalRow(approval, send);
-        row.setTurns(same);
-        rows.set(key, row);
-      }
-      arrange(list, [...rows.values()].map((row) => row.root));
+      const groups = [...groupBy(approvals, sameRequest).values()];
+      const rows = approvalRows(groups);
+      rows.forEach((row, n) => row.setWaiting(groups[n]));
+      arrange(list, [...rows.map((row) => row.root), ...questionRows(questions)]);
     },
   };
 }
 
 /**
+ * A question that the agent has asked without waiting for the answer.
+ * @param {OpenQuestion} question
+ * @param {(question: OpenQuestion, text: string) => Promise<void>} tell
+ */
+function questionRow(question, tell) {
+  const input = h("input", { type: "text", ...labeled("Your answer"), required: true });
+  const controls = h("fieldset", "actions", input, h("button", "primary", "Answer"));
+  const heading = h("p", {}, h("b", {}, subject(question)), " Codex asks ", h("span", "dim", "and did not wait"));
+  const text = h("div", {}, heading, h("p", "wish", escapeInvisible(question.text)));
+  const root = h("form", { class: "ask question", tabindex: "-1", "data-key": "a" }, text, controls);
+  root.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    controls.disabled = true;
+    await tell(question, input.value);
+    controls.disabled = false;
+  });
+  return root;
+}
+
+/**
  * @param {Approval} approval
- * @param {(turns: Turn[], answer: ApprovalAnswer) => Promise<void>} send
+ * @param {(same: WaitingApproval[], answer: ApprovalAnswer) => Promise<void>} send
  */
 function approvalRow(approval, send) {
-  /** @type {Turn[]} */
-  let turns = [];
+  /** @type {WaitingApproval[]} */
+  let waiting = [];
   let timer = 0;
   const hostNames = h("b");
   const answerInput = h("input", { type: "text", ...labeled("Your answer"), required: true });
@@ -84,7 +121,7 @@ function approvalRow(approval, send) {
   /** @param {ApprovalAnswer} given */
   async function answer(given) {
     controls.disabled = true;
-    await send(turns, given);
+    await send(waiting, given);
     controls.disabled = false;
   }
 
@@ -97,10 +134,10 @@ function approvalRow(approval, send) {
     root,
     /**
      * Disables Approve briefly, so that a click aimed at the previous row cannot approve this one.
-     * @param {Turn[]} same
+     * @param {WaitingApproval[]} same
      */
-    setTurns(same) {
-      turns = same;
+    setWaiting(same) {
+      waiting = same;
       hostNames.textContent = listNames(same.map(subject));
       hostNames.title = same.map(subject).join(", ");
       if (isQuestion) return;

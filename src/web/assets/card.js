@@ -1,9 +1,11 @@
 // The card of one task: its turns, oldest first, kept scrolled to the newest text.
 
-import { arrange, fill, h } from "./dom.js";
-import { STATUSES, compact, count, duration, escapeInvisible, isLive, subject } from "./format.js";
+import { arrange, button, fill, h } from "./dom.js";
+import { STATUSES, count, escapeInvisible, formatTime, isLive, statusOf, subject } from "./format.js";
+import { showLog } from "./reading.js";
+import { changedFiles, costs, failure, marks } from "./task.js";
 import { Transcript } from "./transcript.js";
-import { badge, faultNotice, lineCounts, prose } from "./widgets.js";
+import { badge, lineCounts, prose } from "./widgets.js";
 
 /** @type {Record<string, string>} Labels that replace "Running" during these phases. */
 const PHASES = {
@@ -22,9 +24,11 @@ export class TaskCard {
     /** @type {{turn: Turn, transcript: Transcript, root: HTMLElement, shown?: Turn}[]} */
     this.turns = [];
     this.head = h("header");
-    this.foot = h("footer");
+    this.facts = h("div");
+    this.logButton = button("Log", () => showLog(job, this.turn), "quiet");
+    this.logButton.hidden = true;
     this.log = h("div");
-    this.root = h("article", "card", this.head, h("div", "log", this.log), this.foot);
+    this.root = h("article", "card", this.head, h("div", "log", this.log), h("footer", {}, this.facts, this.logButton));
     this.heading = "";
   }
 
@@ -39,7 +43,7 @@ export class TaskCard {
     const known = this.turns[turn.number] ?? newPart();
     this.turns[turn.number] = Object.assign(known, { turn });
     this.root.dataset.host = turn.host;
-    this.root.dataset.status = this.turn.status;
+    this.root.dataset.status = statusOf(this.turn);
     this.root.setAttribute("aria-label", subject(turn));
     known.transcript.setFolder(turn.result?.cwd);
     return known.transcript;
@@ -47,22 +51,25 @@ export class TaskCard {
 
   draw() {
     const { turn, transcript, shown } = this.turns[this.turns.length - 1];
-    const label = (turn.status === "running" && PHASES[transcript.phase]) || STATUSES[turn.status];
+    const label = (turn.status === "running" && activity(turn, transcript)) || STATUSES[statusOf(turn)];
     if (turn !== shown || label !== this.heading) {
       this.heading = label;
-      fill(this.head, h("h2", { title: subject(turn) }, subject(turn)), badge(turn.status, label));
-      fill(this.foot, ...facts(turn));
+      const name = h("h2", { title: [subject(turn), turn.source].join("\n").trim() }, subject(turn));
+      fill(this.head, name, ...marks(turn), badge(turn.result?.waitingUntil ? "warning" : statusOf(turn), label));
+      this.logButton.hidden = !turn.result?.threadId;
+      fill(this.facts, ...facts(turn));
     }
     for (const part of this.turns.filter((known) => known.turn !== known.shown)) {
       part.shown = part.turn;
-      const prompt = part.turn.prompt ? [h("p", "said", part.turn.prompt)] : [];
+      const prompt = part.turn.prompt ? [h("div", "said message", prose(part.turn.prompt))] : [];
       arrange(part.root, [...prompt, part.transcript.root, ...this.ending(part.turn)]);
     }
     arrange(this.log, this.turns.map((part) => part.root));
   }
 
   /** @param {Turn} turn */
-  ending({ status, result, error, clipped }) {
+  ending(turn) {
+    const { status, result, clipped, roundLines = [] } = turn;
     if (isLive(status)) return [];
     const whole = h("a", { href: `/api/jobs/${this.job}`, target: "_blank" }, "The whole answer");
     // The transcript has these messages too, but only if this server followed the turn.
@@ -75,23 +82,32 @@ export class TaskCard {
         h("div", "step", h("span", {}, "denied"), h("code", {}, escapeInvisible(approval.subject))),
       ),
       ...(result?.warnings ?? []).map((warning) => h("p", "dim", `Warning: ${escapeInvisible(warning)}`)),
-      error && faultNotice(error),
+      roundLines.length > 0 && h("div", "rounds", ...roundLines.map((line) => h("p", {}, line))),
+      failure(turn),
     ];
     return /** @type {HTMLElement[]} */ (parts.filter(Boolean));
   }
 }
 
+/**
+ * What a running turn is doing, unless it is simply working.
+ * @param {Turn} turn
+ * @param {Transcript} transcript
+ */
+function activity({ result }, { phase, repair }) {
+  if (result?.waitingUntil) return `Limit, until ${formatTime(result.waitingUntil)}`;
+  return PHASES[phase] || (repair > 0 && `Repair ${repair}`);
+}
+
 /** @param {Turn} turn */
-function facts({ result, durationMs, status }) {
-  const files = result?.changes?.files ?? [];
+function facts(turn) {
+  const files = turn.result?.changes?.files ?? [];
   const sum = (/** @type {"added" | "removed"} */ kind) =>
     files.reduce((total, file) => total + (file[kind] ?? 0), 0);
-  const changed = files.length + (result?.changes?.moreFiles ?? 0);
+  const changed = changedFiles(turn);
   return [
-    durationMs !== undefined && !isLive(status) && h("span", {}, duration(durationMs)),
-    result?.usage && h("span", {}, `${compact(result.usage.totalTokens)} tokens`),
-    changed > 0 &&
-      h("span", "changed", count(changed, "file"), lineCounts(sum("added"), sum("removed"))),
-    !changed && result?.sandbox && h("span", "changed", result.sandbox),
+    ...costs(turn).map((cost) => h("span", {}, cost)),
+    changed > 0 && h("span", "changed", count(changed, "file"), lineCounts(sum("added"), sum("removed"))),
+    !changed && turn.result?.sandbox && h("span", "changed", turn.result.sandbox),
   ];
 }

@@ -1,43 +1,92 @@
-// A job's diffs. Tasks that made the same change share one.
+// A job's diffs. Tasks that made the same change, and that ended alike, share one.
 
 import { h } from "./dom.js";
-import { count, escapeInvisible, groupBy, listNames, subject } from "./format.js";
-import { collapsible, faultNotices, lineCounts, placeholder } from "./widgets.js";
+import { count, groupBy, listNames, statusOf, subject } from "./format.js";
+import { hunks, leftOut, splitPatch } from "./patch.js";
+import { failure, verdict } from "./task.js";
+import { collapsible, faultNotices, lineCounts, paged, placeholder } from "./widgets.js";
 
-/** @typedef {{files: string[], added: number, removed: number, patch: string | null} & LeftOut} Diff */
-/** @typedef {{unwatched?: string[], nested?: string[], ignored?: string[]}} LeftOut */
+/**
+ * @typedef {{diff: Diff, turns: Turn[]}} Change
+ * @typedef {object} Review What the views of diffs need from the job's view.
+ * @property {string} job
+ * @property {Turn[]} turns The latest turn of each task.
+ * @property {(turns: Turn[]) => import("./dom.js").Child[]} actions The buttons that act on these tasks.
+ */
 
 /** Files start out open until this many lines are on the page. */
-const OPEN_LINES = 1500;
+export const OPEN_LINES = 1500;
+
+/** Diffs are put on the page this many at a time. */
+const PAGE = 50;
+
+/**
+ * The distinct changes of a report: first the winner's, then the verified ones, and last those that failed.
+ * @param {FleetReport<Diff>} report
+ * @param {Turn[]} turns
+ * @returns {Change[]}
+ */
+export function distinctChanges({ results }, turns) {
+  const byName = new Map(turns.map((turn) => [subject(turn), turn]));
+  const pairs = results.flatMap((entry) => {
+    const turn = byName.get(subject(entry));
+    if (!entry.result || !turn) return [];
+    // The task may have gone on before its diff was read. Its earlier verdict is not that of this patch.
+    const status = entry.result.turnStatus ?? turn.status;
+    return [{ diff: entry.result, turn: status === turn.status ? turn : { ...turn, status, error: undefined } }];
+  });
+  const rank = (/** @type {Turn} */ { won, status, result }) =>
+    status === "ok" ? 1 + Number(Boolean(result?.verify)) + 2 * Number(won) : 0;
+  pairs.sort((a, b) => rank(b.turn) - rank(a.turn));
+  const groups = groupBy(pairs, ({ diff, turn }) =>
+    JSON.stringify([statusOf(turn), diff.verified, turn.won, diff.patch ?? subject(turn)]),
+  );
+  return [...groups.values()].map((same) => ({ diff: same[0].diff, turns: same.map(({ turn }) => turn) }));
+}
+
+/** @param {Change} change */
+export function changeTitle({ turns }) {
+  const names = turns.map(subject);
+  return h("h2", { title: names.join(", ") }, listNames(names));
+}
+
+/** @param {Diff} diff */
+export const changeSize = ({ files, added, removed }) =>
+  h("span", "size", h("span", "dim", count(files.length, "file")), lineCounts(added, removed));
+
+/**
+ * @param {string} job
+ * @param {Turn} turn
+ */
+export function tooLarge(job, { host, task }) {
+  const command = `codex-fleet job apply ${job} -H ${host}${task ? ` --task ${task}` : ""}`;
+  return placeholder("Too large to show here", `\`${command}\` brings it into a checkout.`);
+}
 
 /**
  * @param {FleetReport<Diff>} report
- * @param {string} job
+ * @param {Review} review
  */
-export function changes({ results }, job) {
-  const changed = results.filter((entry) => entry.result?.files.length);
+export function changes(report, { job, turns, actions }) {
+  const { results } = report;
+  const changed = distinctChanges(report, turns).filter(({ diff }) => diff.files.length);
   const unchanged = results
     .filter((entry) => entry.result && !entry.result.files.length && !leftOut(entry.result).length)
     .map(subject);
   const notes = results.flatMap((entry) =>
-    leftOut(entry.result ?? {}).map((line) => h("p", "dim", `${subject(entry)}: left out, ${line}`)),
+    leftOut(entry.result ?? {}).map((line) => h("p", "dim", `${subject(entry)}: ${line}`)),
   );
   let linesLeft = OPEN_LINES;
-  const groups = groupBy(changed, (entry) => entry.result?.patch ?? subject(entry));
-  const sections = [...groups.values()].map((same) => {
-    const { files, added, removed, patch } = /** @type {Diff} */ (same[0].result);
-    const parts = patch?.split(/^(?=diff --git )/m).map((text) => {
-      const lines = text.replace(/\n$/, "").split("\n");
+  const sections = paged(changed, PAGE, (change) => {
+    const { diff, turns: [first] } = change;
+    const files = [...splitPatch(diff.patch ?? "")].map(([path, lines]) => {
       linesLeft -= lines.length;
-      return collapsible([h("code", {}, escapeInvisible(pathOf(lines)))], () => hunks(lines), linesLeft > 0);
+      return collapsible([h("code", {}, path)], () => hunks(lines), linesLeft > 0);
     });
-    const subjects = same.map(subject);
-    const title = h("h2", { title: subjects.join(", ") }, listNames(subjects));
-    const fileCount = h("span", "dim", count(files.length, "file"));
-    const header = h("header", {}, title, fileCount, lineCounts(added, removed));
-    const advice = `\`codex-fleet job apply ${job} -H ${same[0].host}\` brings it into a checkout.`;
-    const body = parts ?? [placeholder("Too large to show here", advice)];
-    return h("article", "diff", header, ...body);
+    const title = h("div", "heading", changeTitle(change), ...verdict(first));
+    const header = h("header", {}, title, changeSize(diff), ...actions(change.turns));
+    const body = diff.patch === null ? [tooLarge(job, first)] : files;
+    return h("article", { class: "diff", "data-status": statusOf(first) }, header, failure(first), ...body);
   });
   return [
     ...sections,
@@ -48,58 +97,4 @@ export function changes({ results }, job) {
         : placeholder("No changes", "The tasks have left their folders as they were.")),
     ...faultNotices(results),
   ];
-}
-
-/** @param {LeftOut} diff */
-function leftOut({ unwatched, nested, ignored }) {
-  const kinds = {
-    "too large to watch": unwatched,
-    "work inside a nested repository": nested,
-    "ignored files written": ignored,
-  };
-  return Object.entries(kinds).flatMap(([kind, paths]) =>
-    paths ? [`${kind}: ${escapeInvisible(paths.join(", "))}`] : [],
-  );
-}
-
-/** @param {string[]} lines One file's part of a patch. */
-function pathOf(lines) {
-  const paths = lines[0].slice("diff --git ".length);
-  const unmoved = /^"?a\/(.+?)"? "?b\/\1"?$/.exec(paths);
-  return unmoved?.[1] ?? paths.replace(/^a\/(.+) b\//, "$1 → ");
-}
-
-/** @param {string[]} lines */
-function hunks(lines) {
-  const table = h("div", "hunks");
-  let before = 0;
-  let after = 0;
-  let isInHunk = false;
-  /**
-   * @param {string} kind
-   * @param {string} text
-   * @param {number} [old]
-   * @param {number} [now]
-   */
-  const row = (kind, text, old, now) => {
-    const attributes = { class: kind, "data-old": old?.toString(), "data-new": now?.toString() };
-    table.append(h("div", attributes, h("span", {}, escapeInvisible(text))));
-  };
-  for (const line of lines.slice(1).map((raw) => raw.replace(/\r$/, ""))) {
-    const range = /^@@ -(\d+)(?:,\d+)? \+(\d+)/.exec(line);
-    if (range) {
-      before = Number(range[1]);
-      after = Number(range[2]);
-      isInHunk = true;
-      row("range", line);
-    } else if (!isInHunk) {
-      if (line === "GIT binary patch")
-        return h("div", "hunks", h("div", "range", h("span", {}, "Binary file")));
-      if (!/^(index|---|\+\+\+) /.test(line)) row("range", line);
-    } else if (line[0] === "+") row("plus", line, undefined, after++);
-    else if (line[0] === "-") row("minus", line, before++);
-    else if (line[0] === "\\") row("range", line);
-    else row("same", line, before++, after++);
-  }
-  return table;
 }

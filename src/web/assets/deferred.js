@@ -1,13 +1,15 @@
 // The hosts' deferred queues. This view only reads them, so it moves no collect cursor.
 
 import { request } from "./api.js";
-import { arrange, button, fill, h } from "./dom.js";
+import { button, fill, h } from "./dom.js";
 import { escapeInvisible, formatTime, groupBy } from "./format.js";
-import { badge, collapsible, faultNotice, filterBar, incompleteNotice, loader, placeholder, prose } from "./widgets.js";
+import {
+  badge, collapsible, faultNotice, filterBar, incompleteNotice, loader, paged, placeholder, prose,
+} from "./widgets.js";
 
 /**
- * @typedef {{id: string, status: string, runAt: string,
- *   target: {kind: string, prompt?: string, automation?: string, taskId?: string}}} Intent
+ * @typedef {{kind: string, prompt?: string, automation?: string, taskId?: string}} RunTarget
+ * @typedef {{id: string, status: string, runAt: string, target: RunTarget}} Intent
  * @typedef {{host: string, intent: Intent, title: string, root?: HTMLElement}} Row
  */
 
@@ -20,8 +22,14 @@ const STATES = {
   completed: "Done",
 };
 
-/** The most rows that are shown at once. */
-const ROW_LIMIT = 1000;
+/** Rows are put on the page this many at a time. */
+const PAGE = 200;
+
+/** @param {RunTarget} target */
+export const targetTitle = ({ kind, prompt, automation, taskId }) => automation ?? taskId ?? prompt ?? kind;
+
+/** @param {string} status An intent's. */
+export const intentBadge = (status) => badge(status in STATES ? status : "", STATES[status] ?? status);
 
 /** @returns {PageView} */
 export function deferredView() {
@@ -37,10 +45,7 @@ export function deferredView() {
     // A host without a toybox has no queue, so its error does not make the list incomplete.
     const queues = results.filter((entry) => entry.error?.code !== "unsupported");
     rows = queues.flatMap(({ host, result }) =>
-      (result?.intents ?? []).map((intent) => {
-        const { prompt, automation, taskId } = intent.target;
-        return { host, intent, title: automation ?? taskId ?? prompt ?? intent.id };
-      }),
+      (result?.intents ?? []).map((intent) => ({ host, intent, title: targetTitle(intent.target) })),
     );
     rows.sort((a, b) => b.intent.runAt.localeCompare(a.intent.runAt));
     draw();
@@ -49,9 +54,9 @@ export function deferredView() {
 
   function draw() {
     const shown = rows.filter(({ host, intent, title }) =>
-      filter.matches(intent.status, [host, title, intent.id]),
+      filter.matches([intent.status], [host, title, intent.id]),
     );
-    arrange(list, shown.slice(0, ROW_LIMIT).map(element));
+    fill(list, ...paged(shown, PAGE, element));
     list.hidden = !shown.length;
     filter.showCounts(STATES, groupBy(rows, (row) => row.intent.status));
     const advice =
@@ -60,8 +65,6 @@ export function deferredView() {
       footer,
       !rows.length && placeholder("Nothing is deferred", advice),
       rows.length > 0 && !shown.length && placeholder("Nothing matches"),
-      shown.length > ROW_LIMIT &&
-        placeholder(`These are the latest ${ROW_LIMIT}`, "Use the filter to find older ones."),
     );
   }
 
@@ -75,19 +78,24 @@ function element(row) {
   const { host, intent, title } = row;
   const summary = [
     h("b", {}, host),
-    badge(intent.status in STATES ? intent.status : "", STATES[intent.status] ?? intent.status),
+    intentBadge(intent.status),
     h("span", {}, title.slice(0, 300)),
     h("time", "dim", formatTime(intent.runAt)),
   ];
-  row.root = row.root ?? collapsible(summary, () => outcome(row));
+  row.root = row.root ?? collapsible(summary, () => runOutcome(host, intent.id, title));
   return row.root;
 }
 
-/** @param {Row} row */
-function outcome({ host, intent, title }) {
+/**
+ * The result of one run, which is read from its host.
+ * @param {string} host
+ * @param {string} id
+ * @param {string} [title] Shown if it is too long for the run's row.
+ */
+export function runOutcome(host, id, title = "") {
   const container = h("div", "outcome");
   loader(container, "Reading…", async () => {
-    const path = `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(intent.id)}`;
+    const path = `hosts/${encodeURIComponent(host)}/deferred/${encodeURIComponent(id)}`;
     /** @type {{answer?: string, remarks: string[], output?: unknown, error?: Fault}} */
     const { answer, remarks, output, error } = await request(path);
     return [
@@ -96,7 +104,7 @@ function outcome({ host, intent, title }) {
       ...remarks.map((remark) => h("p", "dim", escapeInvisible(remark))),
       !answer && !error && Boolean(output) && h("pre", {}, JSON.stringify(output, null, 2)),
       error && faultNotice(error),
-      h("p", "dim", output || error ? "" : "No result. ", h("code", {}, intent.id)),
+      h("p", "dim", output || error ? "" : "No result. ", h("code", {}, id)),
     ];
   })();
   return container;

@@ -85,3 +85,19 @@ export function oncePerFrame(draw) {
     });
   };
 }
+
+/**
+ * Keeps one item for each key between draws, so that its elements keep their focus and their input.
+ * @template D, I
+ * @param {(data: D) => string} key
+ * @param {(data: D) => I} create
+ * @returns {(all: D[]) => I[]} The item for each of `all`. Other items are forgotten.
+ */
+export function keyed(key, create) {
+  /** @type {Map<string, I>} */
+  let known = new Map();
+  return (all) => {
+    known = new Map(all.map((data) => [key(data), known.get(key(data)) ?? create(data)]));
+    return [...known.values()];
+  };
+}

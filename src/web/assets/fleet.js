@@ -1,21 +1,29 @@
-// The Fleet view: each host's preflight, and a prompt box that starts a job on the chosen hosts.
+// The Fleet view: whether each host is ready, what it is working on, and what its account has left.
 
+import { accountList, limitCell } from "./accounts.js";
 import { request } from "./api.js";
-import { composer } from "./composer.js";
+import { editDraft } from "./composer.js";
 import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
-import { count, formatTime, groupBy } from "./format.js";
-import { badge, faultNotice, filterBar, placeholder } from "./widgets.js";
+import { count, formatTime, groupBy, jobAddress } from "./format.js";
+import { badge, faultNotice, filterBar, placeholder, showFaults, tag } from "./widgets.js";
 
-/** @typedef {{host: Host, box: HTMLInputElement, root: HTMLElement, shown?: Preflight}} Row */
+/**
+ * @typedef {object} Row
+ * @property {Host} host
+ * @property {HTMLInputElement} box
+ * @property {HTMLElement} root
+ * @property {Record<"status" | "work" | "limit" | "codex" | "toybox" | "findings", HTMLElement>} cells
+ * @property {Preflight} [shown]
+ * @property {string} [shownWork]
+ */
 
-/** The checks that have a column. Any other check is shown only when it does not pass. */
-const COLUMNS = ["ssh", "cwd", "codex", "toybox", "app-server", "login", "sandbox"];
-const MARKS = { ok: "✓", warning: "!", failed: "✕" };
+const HEADINGS = ["Host", "Groups", "Status", "Working on", "Limit left", "Codex", "Toybox"];
 const READINESS = {
   failed: "Not ready",
   unreachable: "Unreachable",
   warning: "Warning",
   running: "Checking",
+  busy: "Busy",
   ok: "Ready",
 };
 
@@ -29,39 +37,27 @@ export function fleetView() {
   const chosen = new Set(JSON.parse(sessionStorage.getItem("chosen") ?? "[]"));
   /** @type {Row[]} */
   let shown = [];
+  /** @type {Map<string, JobLoad[]>} By host. */
+  let busy = new Map();
+  /** @type {Map<string, JobOverview>} */
+  let jobs = new Map();
 
   const redraw = oncePerFrame(draw);
   const filter = filterBar("Filter by name or group", redraw);
-  const worktree = h("input", { type: "checkbox", checked: true });
-  const worktreeHelp = "In a repository, leave the checkout as it is";
-  const prompt = composer({
-    name: "new",
-    label: "What should Codex do?",
-    key: "n",
-    extras: [h("label", { title: worktreeHelp }, worktree, "In a new worktree")],
-    async send(text, requestId) {
-      const body = { prompt: text, hosts: targets(), worktree: worktree.checked, requestId };
-      location.hash = `#/jobs/${(await request("jobs", body)).job}`;
-    },
-  });
+  const accounts = accountList(() => rows.forEach(({ host, cells }) => fill(cells.limit, ...limitCell(host.name))));
+  const start = h("a", { class: "button", href: "#/new" });
   const all = h("input", { type: "checkbox", "aria-label": "Choose all hosts shown" });
   const checked = h("span", "dim");
   const errors = h("div", { role: "alert" });
   const body = h("tbody");
   const nothing = h("div", {}, placeholder("Loading…"));
-  const columns = ["Host", "Groups", "Status", ...COLUMNS];
-  const headings = [h("th", {}, all), ...columns.map((name) => h("th", { scope: "col" }, name))];
+  const headings = [h("th", {}, all), ...HEADINGS.map((name) => h("th", { scope: "col" }, name))];
   const table = h("table", "hosts", h("thead", {}, h("tr", {}, ...headings)), body);
 
   const targets = () => [...rows.keys()].filter((name) => chosen.has(name));
 
   /** @param {string[]} [hosts] */
-  function check(hosts) {
-    request("preflight", { hosts }).then(
-      () => fill(errors),
-      (fault) => fill(errors, faultNotice(fault)),
-    );
-  }
+  const check = (hosts) => showFaults(errors, () => request("preflight", { hosts }).then(() => []));
 
   /**
    * @param {Row[]} some
@@ -70,6 +66,7 @@ export function fleetView() {
   function choose(some, isChosen) {
     for (const { host } of some) chosen[isChosen ? "add" : "delete"](host.name);
     sessionStorage.setItem("chosen", JSON.stringify([...chosen]));
+    editDraft("new", { hosts: targets().length === rows.size ? "all" : targets().join(", ") });
     draw();
   }
 
@@ -81,8 +78,16 @@ export function fleetView() {
     const box = h("input", { type: "checkbox", id: `host-${host.name}`, tabindex: "-1" });
     const name = h("th", { scope: "row", title: host.name }, h("label", { for: box.id }, host.name));
     const groups = h("td", { class: "dim", title: host.groups.join(", ") }, host.groups.join(", "));
-    const root = h("tr", { "data-host": host.name }, h("td", {}, box), name, groups);
-    const row = { host, box, root };
+    const cells = {
+      status: h("td"),
+      work: h("td", "work"),
+      limit: h("td", "progress", ...limitCell(host.name)),
+      codex: h("td", "dim"),
+      toybox: h("td", "dim"),
+      findings: h("td", "findings"),
+    };
+    const root = h("tr", { "data-host": host.name }, h("td", {}, box), name, groups, ...Object.values(cells));
+    const row = { host, box, root, cells };
     box.addEventListener("change", () => choose([row], box.checked));
     return row;
   }
@@ -90,15 +95,22 @@ export function fleetView() {
   function draw() {
     const kind = (/** @type {Row} */ row) => readiness(preflight.get(row.host.name));
     shown = [...rows.values()].filter((row) =>
-      filter.matches(kind(row), [row.host.name, ...row.host.groups]),
+      filter.matches([kind(row), busy.has(row.host.name) ? "busy" : ""], [row.host.name, ...row.host.groups]),
     );
     for (const row of shown) {
       row.box.checked = chosen.has(row.host.name);
       const latest = preflight.get(row.host.name);
       if (latest && latest !== row.shown) describe(row, latest);
+      describeWork(row, busy.get(row.host.name) ?? [], jobs);
     }
     arrange(body, shown.map((row) => row.root));
-    filter.showCounts(READINESS, groupBy(rows.values(), kind));
+    const groups = groupBy(rows.values(), kind);
+    const working = [...rows.values()].filter((row) => busy.has(row.host.name));
+    filter.showCounts(READINESS, working.length ? groups.set("busy", working) : groups);
+    // Only a login with a plan has the check `limit`.
+    const hasPlan = (/** @type {string} */ name) =>
+      preflight.get(name)?.result?.checks.some((found) => found.name === "limit");
+    accounts.setHosts([...rows.keys()].filter(hasPlan));
     all.checked = shown.length > 0 && shown.every((row) => row.box.checked);
     all.indeterminate = !all.checked && shown.some((row) => row.box.checked);
     const none = rows.size
@@ -108,7 +120,8 @@ export function fleetView() {
     const oldest = [...rows.keys()].map((name) => preflight.get(name)?.checkedAt).sort()[0];
     setText(checked, oldest ? `Checked ${formatTime(oldest)}` : "");
     const { length } = targets();
-    prompt.setAction(length ? `Run on ${count(length, "host")}` : "Choose hosts below", length > 0);
+    start.hidden = !length;
+    setText(start, `New job on ${count(length, "host")}`);
   }
 
   all.addEventListener("change", () => choose(shown, all.checked));
@@ -120,23 +133,27 @@ export function fleetView() {
     boxes[boxes.findIndex((box) => box === event.target) + step]?.focus();
     event.preventDefault();
   });
-  prompt.setAction("Choose hosts below", false);
+  start.hidden = true;
+  start.addEventListener("click", () => choose([], true));
 
-  const header = h("header", {}, h("h1", {}, "Fleet"), checked, button("Check again", () => check()));
-  const toolbar = h("div", "toolbar", filter.chips, filter.input);
-  const list = h("div", { class: "scroll", tabindex: "-1" }, table, nothing);
+  const again = button("Check again", () => check().then(accounts.refresh));
+  const header = h("header", {}, h("h1", {}, "Fleet"), checked, again);
+  const toolbar = h("div", "toolbar", filter.chips, h("div", "actions", start, filter.input));
+  const list = h("div", { class: "scroll", tabindex: "-1" }, accounts.root, table, nothing);
   return {
-    root: h("section", "fleet", header, prompt.root, toolbar, errors, list),
+    root: h("section", "fleet", header, toolbar, errors, list),
+    close: accounts.close,
     update(update) {
       for (const entry of update.preflight ?? []) preflight.set(entry.host, entry);
+      if (update.busy) busy = new Map(Object.entries(update.busy));
+      if (update.jobs) jobs = new Map(update.jobs.map((job) => [job.id, job]));
       if (update.hosts) {
-        if (update.hosts.length === 1 && !rows.size) chosen.add(update.hosts[0].name);
         const rowOf = (/** @type {Host} */ host) => rows.get(host.name) ?? newRow(host);
         rows = new Map(update.hosts.map((host) => [host.name, rowOf(host)]));
         const unchecked = [...rows.keys()].filter((name) => !preflight.has(name));
         if (unchecked.length) check(unchecked);
       }
-      if (update.hosts || update.preflight) redraw();
+      if (update.hosts || update.preflight || update.busy) redraw();
     },
   };
 }
@@ -158,20 +175,37 @@ function readiness(entry) {
 function describe(row, entry) {
   row.shown = entry;
   const checks = entry.result?.checks ?? [];
-  const cells = COLUMNS.map((name) => {
-    const check = checks.find((found) => found.name === name);
-    if (!check) return h("td");
-    const codexVersion = name === "codex" && /\d[\w.-]*(?= at )/.exec(check.detail)?.[0];
-    const label = name === "toybox" ? entry.result?.toybox : codexVersion;
-    const attributes = { class: `mark ${check.status}`, role: "img", "aria-label": check.status };
-    const mark = h("span", attributes, MARKS[check.status]);
-    return h("td", { title: check.detail }, mark, check.status === "ok" && label);
-  });
+  const codex = checks.find(({ name, status }) => name === "codex" && status === "ok");
+  setText(row.cells.codex, /\d[\w.-]*(?= at )/.exec(codex?.detail ?? "")?.[0] ?? "");
+  setText(row.cells.toybox, entry.result?.toybox ?? "");
+  const kind = readiness(entry);
+  fill(row.cells.status, badge(kind, READINESS[kind]));
+  row.cells.status.title = checks.map(({ name, detail }) => `${name}: ${detail}`).join("\n");
   const problems = checks.filter((check) => check.status !== "ok");
   const findings = problems.map(({ name, detail, hint }) => faultNotice({ message: detail, hint }, name));
-  if (entry.error && !findings.length) findings.push(faultNotice(entry.error));
-  const kind = readiness(entry);
-  while (row.root.childElementCount > 3) row.root.lastChild?.remove();
-  row.root.append(h("td", {}, badge(kind, READINESS[kind])), ...cells);
-  if (findings.length) row.root.append(h("td", "findings", ...findings));
+  fill(row.cells.findings, ...findings, !findings.length && entry.error && faultNotice(entry.error));
+}
+
+/**
+ * @param {Row} row
+ * @param {JobLoad[]} loads
+ * @param {Map<string, JobOverview>} jobs
+ */
+function describeWork(row, loads, jobs) {
+  const stamp = JSON.stringify(loads);
+  if (stamp === row.shownWork) return;
+  row.shownWork = stamp;
+  const active = loads.reduce((sum, load) => sum + load.active, 0);
+  const queued = loads.reduce((sum, load) => sum + load.queued, 0);
+  const until = loads.find((load) => load.waitingUntil)?.waitingUntil;
+  const links = loads.map(({ job }) => h("a", { class: "title", href: jobAddress(job) }, jobs.get(job)?.title ?? job));
+  fill(
+    row.cells.work,
+    loads.length ? badge("running", `${active}/${row.host.slots}`) : h("span", "dim", "Idle"),
+    ...links.slice(0, 2),
+    links.length > 2 && h("span", "dim", `+${links.length - 2}`),
+    queued > 0 && tag("", `${queued} queued`),
+    until && tag("warn", `Limit, until ${formatTime(until)}`),
+  );
+  row.cells.work.title = loads.length ? `${active} of ${count(row.host.slots, "slot")} in use` : "";
 }

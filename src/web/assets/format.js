@@ -2,12 +2,13 @@
 
 /**
  * Labels in display order, with the statuses that need a person first.
- * @type {Record<Status, string>}
+ * @type {Record<Status | "unverified", string>}
  */
 export const STATUSES = {
   needs_input: "Needs input",
   running: "Running",
   queued: "Queued",
+  unverified: "Failed verification",
   failed: "Failed",
   blocked: "Blocked",
   timed_out: "Timed out",
@@ -20,6 +21,22 @@ export const STATUSES = {
 
 /** @param {Status} status */
 export const isLive = (status) => ["queued", "running", "needs_input"].includes(status);
+
+/**
+ * A turn's status, with a failed verification as a status of its own.
+ * @param {ReportEntry<unknown>} turn
+ */
+export const statusOf = ({ status, error }) => (error?.code === "verify_failed" ? "unverified" : status);
+
+/** @param {JobOverview} job */
+export const liveCount = ({ statuses }) =>
+  (statuses.queued ?? 0) + (statuses.running ?? 0) + (statuses.needs_input ?? 0);
+
+/**
+ * @param {string} id
+ * @param {string} [tab]
+ */
+export const jobAddress = (id, tab) => `#/jobs/${encodeURIComponent(id)}${tab ? `/${tab}` : ""}`;
 
 /**
  * @param {number} n
@@ -39,6 +56,16 @@ export function duration(ms) {
   const minutes = Math.floor(ms / 60000);
   if (minutes < 60) return `${minutes} min ${Math.floor(ms / 1000) % 60} s`;
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/**
+ * A length of time in its largest whole unit.
+ * @param {number} seconds
+ */
+export function period(seconds) {
+  const units = { week: 604800, day: 86400, hour: 3600, minute: 60 };
+  const [name, length] = Object.entries(units).find(([, unit]) => seconds % unit === 0) ?? ["second", 1];
+  return count(seconds / length, name);
 }
 
 const clock = new Intl.DateTimeFormat(undefined, {

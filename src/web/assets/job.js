@@ -1,202 +1,206 @@
-// The view of one job: its answers or its changes, with approvals, Reply and Cancel.
+// The view of one job: its tabs, its approvals, and the buttons that act on its tasks.
 
+import { cancel, commit, failIfAllDid, push, retry, sendReply } from "./actions.js";
+import { answerGrid } from "./answers.js";
 import { request } from "./api.js";
 import { approvalList } from "./approvals.js";
-import { TaskCard } from "./card.js";
-import { changes } from "./changes.js";
+import { comparableSets } from "./compare.js";
 import { composer } from "./composer.js";
 import { arrange, button, fill, h, oncePerFrame, setText } from "./dom.js";
-import { STATUSES, compact, count, formatTime, groupBy, isLive, subject } from "./format.js";
-import { faultNotice, faultNotices, filterBar, loader, placeholder } from "./widgets.js";
+import {
+  STATUSES, compact, count, formatTime, groupBy, isLive, jobAddress, listNames, statusOf, subject,
+} from "./format.js";
+import { showPrompts } from "./reading.js";
+import { reviewPane } from "./review.js";
+import { canCancel, canCommit, canPush, canReply, canSteer, withoutLosers } from "./task.js";
+import { faultNotice, faultNotices, filterBar, prose } from "./widgets.js";
 
-/** Cards are put on the page this many at a time. */
-const PAGE = 1000;
+const TABS = { "": "Answers", changes: "Changes", compare: "Compare", pulls: "Pull requests" };
+
+/**
+ * Each has a label, a shortcut, the tasks that it takes of those shown, and its dialog.
+ * @type {[string, string, (turns: Turn[]) => Turn[], (job: OpenJob, turns: Turn[]) => void][]}
+ */
+const ACTIONS = [
+  ["Retry", "", (turns) => withoutLosers(turns).filter((turn) => turn.retry), retry],
+  ["Commit", "c", (turns) => withoutLosers(turns).filter(canCommit), commit],
+  ["Push", "p", (turns) => withoutLosers(turns).filter(canPush), push],
+  ["Cancel", "", (turns) => turns.filter(canCancel), cancel],
+];
 
 /**
  * @param {string} id
  * @returns {PageView}
  */
 export function jobView(id) {
-  /** @type {Map<number, TaskCard>} By position. */
-  const cards = new Map();
-  /** @type {Map<string, {card: TaskCard, transcript: import("./transcript.js").Transcript}>} By turn id. */
-  const streams = new Map();
-  /** @type {Set<TaskCard>} Changed cards. Each is drawn when it comes near the screen. */
-  const stale = new Set();
-  /** @type {Set<Element>} */
-  const visible = new Set();
-  /** @type {TaskCard[]} */
+  /** @type {OpenJob | undefined} */
+  let job;
+  /** @type {Turn[]} The latest turn of each task that passes the filter. Every action takes only these. */
   let shown = [];
-  let limit = PAGE;
-  let isRearranged = false;
-  let isDiffStale = true;
-  let started = "";
+  /** Whether the box's main button steers. It does not change under a draft while both are possible. */
+  let isSteering = false;
 
   const redraw = oncePerFrame(draw);
   const title = h("h1", {}, "Loading…");
-  const prompt = h("details", { class: "prompt", hidden: true });
-  const facts = h("span", "dim");
-  const noRunners =
-    "Some of these hosts have no runners, so their turns end with the program that started them.";
-  const note = h("p", { class: "note", hidden: true }, noRunners);
+  const facts = h("span", "title");
+  const notes = h("div", "notes");
   const errors = h("div", { role: "alert" });
-  const cancel = button("Cancel", confirmCancel, "danger");
   const approvals = approvalList(id);
-  const filter = filterBar("Filter by host", rearrange);
-  const grid = h("div", "cards");
-  const footer = h("div");
-  const answers = h("div", "scroll answers", grid, footer);
-  const diffs = h("div", "scroll changes");
-  const loadDiffs = loader(diffs, "Reading the changes…", async () =>
-    changes(await request(`jobs/${id}/diff`), id),
-  );
-  const tabs = [
-    h("a", { href: `#/jobs/${id}` }, "Answers"),
-    h("a", { href: `#/jobs/${id}/changes` }, "Changes"),
-  ];
-  const refresh = button("Refresh", loadDiffs);
-  const reply = composer({
+  const filter = filterBar("Filter by host or task", redraw);
+  const answers = answerGrid(id);
+  const review = reviewPane();
+  const tabs = Object.entries(TABS).map(([name, label]) => ({
+    name,
+    link: h("a", { href: jobAddress(id, name), hidden: name === "compare" || name === "pulls" }, label),
+  }));
+  const buttons = ACTIONS.map(([label, key, choose, open]) => {
+    const element = button(label, () => job && open(job, choose(shown)), open === cancel ? "danger" : undefined);
+    element.dataset.key = key;
+    element.hidden = true;
+    return element;
+  });
+  const toReply = () => withoutLosers(shown).filter(canReply);
+  const toSteer = () => shown.filter(canSteer);
+  const box = composer({
     name: id,
     label: "Reply in the same threads",
     key: "r",
-    async send(text, requestId) {
-      const body = { prompt: text, requestId, positions: positions(canReply) };
+    async send(prompt, requestId, isOther) {
+      fill(errors);
+      if (isSteering === isOther) {
+        fill(errors, ...faultNotices(await sendReply(id, toReply(), prompt, requestId)));
+        return;
+      }
+      const positions = toSteer().map((turn) => turn.position);
       /** @type {FleetReport<unknown>} */
-      const { results } = await request(`jobs/${id}/reply`, body);
-      // Show only refused replies here. A turn that started shows its error in its card.
-      fill(errors, ...faultNotices(results.filter((entry) => entry.error?.code === "bad_request")));
+      const { results } = await request(`jobs/${id}/steer`, { prompt, positions });
+      const failed = faultNotices(failIfAllDid(results));
+      const told = results.filter((entry) => !entry.error).map(subject);
+      const sent = `Sent to ${listNames(told)}. Codex reads it before its next step.`;
+      fill(errors, ...failed, told.length > 0 && h("p", "note", sent));
     },
   });
-  const header = h("header", {}, title, facts, cancel);
-  const tabBar = h("nav", { class: "tabs", "aria-label": "Job" }, ...tabs);
-  const toolbar = h("div", "toolbar", tabBar, filter.chips, filter.input, refresh);
-  const notices = [note, errors, approvals.root];
-  const root = h("section", "job", header, prompt, ...notices, toolbar, answers, diffs, reply.root);
-
-  const onScroll = (/** @type {IntersectionObserverEntry[]} */ entries) => {
-    for (const entry of entries) visible[entry.isIntersecting ? "add" : "delete"](entry.target);
-    redraw();
-  };
-  const watcher = new IntersectionObserver(onScroll, { root: answers, rootMargin: "300px" });
-
-  /**
-   * The positions of the tasks that pass `test` and the filter. Reply and Cancel act on these.
-   * @param {(turn: Turn) => boolean} test
-   */
-  const positions = (test) => shown.filter(({ turn }) => test(turn)).map(({ turn }) => turn.position);
-
-  function rearrange() {
-    isRearranged = true;
-    redraw();
-  }
-
-  async function confirmCancel() {
-    const chosen = positions(canCancel);
-    if (!confirm(`Stop ${count(chosen.length, "task")}? Edits that are already made stay.`)) return;
-    try {
-      /** @type {FleetReport<unknown>} */
-      const { results } = await request(`jobs/${id}/cancel`, { positions: chosen });
-      fill(errors, ...faultNotices(results.filter((entry) => entry.status === "unknown")));
-    } catch (fault) {
-      fill(errors, faultNotice(/** @type {Error} */ (fault)));
-    }
-  }
+  const about = h("p", "about", facts, button("The whole prompt", () => showPrompts(id), "link"));
+  const header = h("header", {}, h("div", "heading", title, about), h("div", "actions", ...buttons));
+  const tabBar = h("nav", { class: "tabs", "aria-label": "Job" }, ...tabs.map((tab) => tab.link));
+  const toolbar = h("div", "toolbar", tabBar, filter.chips, h("div", "actions", filter.input, ...review.controls));
+  const root = h("section", "job", header, notes, approvals.root, toolbar, answers.root, review.root, errors, box.root);
 
   function draw() {
-    if (isRearranged) drawFrame();
-    isRearranged = false;
-    for (const card of stale) {
-      if (!visible.has(card.root)) continue;
-      card.draw();
-      stale.delete(card);
-    }
-  }
+    if (!job) return;
+    const asked = location.hash.split("/")[3] ?? "";
+    const tab = Object.keys(TABS).includes(asked) ? asked : "";
+    const cards = [...answers.cards.values()];
+    const turns = cards.map((card) => card.turn);
+    const passing = cards.filter(({ turn }) => tab || filter.matches([statusOf(turn)], [subject(turn)]));
+    shown = passing.map((card) => card.turn);
+    answers.show(passing);
+    answers.root.hidden = filter.chips.hidden = filter.input.hidden = Boolean(tab);
+    review.show(job, turns, tab);
+    filter.showCounts(STATUSES, groupBy(turns, statusOf));
+    approvals.show(turns.flatMap(waitingApproval), job.refusal ? [] : turns.flatMap(openQuestion));
 
-  function drawFrame() {
-    const isDiff = location.hash.endsWith("/changes");
-    const all = [...cards.values()];
-    const turns = all.map((card) => card.turn);
-    shown = all.filter(({ turn }) => isDiff || filter.matches(turn.status, [subject(turn)]));
-    arrange(grid, shown.slice(0, limit).map((card) => card.root));
-    const more = button(`Show more of ${count(shown.length, "task")}`, () => {
-      limit += PAGE;
-      rearrange();
-    });
-    const noMatch = all.length > 0 && !shown.length && placeholder("No task matches");
-    fill(footer, shown.length > limit && h("div", "empty", more), noMatch);
-    filter.showCounts(STATUSES, groupBy(turns, (turn) => turn.status));
-    approvals.show(turns);
-
-    const history = all.flatMap((card) => card.turns);
+    const history = cards.flatMap((card) => card.turns);
     const tokens = history.reduce((sum, { turn }) => sum + (turn.result?.usage?.totalTokens ?? 0), 0);
-    const parts = [started, count(all.length, "task"), tokens && `${compact(tokens)} tokens`];
-    setText(facts, parts.filter(Boolean).join(" · "));
-    note.hidden = !turns.some((turn) => turn.supervised && isLive(turn.status));
-    const open = positions(canCancel).length;
-    const ready = positions(canReply).length;
-    cancel.hidden = !open;
-    setText(cancel, `Cancel ${open}`);
-    reply.setAction(ready ? `Reply to ${ready}` : "Reply", ready > 0);
+    const parts = [job.id, formatTime(job.createdAt), count(turns.length, "task"), `${compact(tokens)} tokens`];
+    setText(facts, parts.slice(0, tokens ? 4 : 3).join(" · "));
+    const warnings = h("div", {}, ...remarks(job, turns).map((text) => h("p", "note", prose(text))));
+    if (!warnings.isEqualNode(notes.firstChild)) fill(notes, warnings);
+    drawTabs(tab, comparableSets(job, turns).size > 0, turns.some((turn) => turn.pushed?.pullRequest));
+    drawControls(job);
+  }
 
-    tabs.forEach((tab, n) => {
-      const isCurrent = n === Number(isDiff);
-      tab.setAttribute("aria-current", isCurrent ? "page" : "false");
-      tab.dataset.key = isCurrent ? "" : "d";
-    });
-    answers.hidden = filter.chips.hidden = filter.input.hidden = isDiff;
-    diffs.hidden = refresh.hidden = !isDiff;
-    if (!isDiff) isDiffStale = true;
-    else if (isDiffStale) {
-      isDiffStale = false;
-      loadDiffs();
+  /**
+   * @param {string} current
+   * @param {boolean} canCompare
+   * @param {boolean} hasPullRequests
+   */
+  function drawTabs(current, canCompare, hasPullRequests) {
+    for (const { name, link } of tabs) {
+      link.setAttribute("aria-current", name === current ? "page" : "false");
+      link.hidden = name !== current && { compare: !canCompare, pulls: !hasPullRequests }[name] === true;
+      link.dataset.key = { [current ? "" : "changes"]: "d", compare: "v" }[name] ?? "";
     }
   }
 
-  /** @param {Turn} turn */
-  function addTurn(turn) {
-    const card = cards.get(turn.position) ?? new TaskCard(id);
-    if (!cards.has(turn.position)) watcher.observe(card.root);
-    cards.set(turn.position, card);
-    streams.set(turn.id, { card, transcript: card.set(turn) });
-    stale.add(card);
+  /** @param {OpenJob} open */
+  function drawControls({ refusal, narrowed }) {
+    ACTIONS.forEach(([label, , choose, dialog], n) => {
+      const { length } = choose(shown);
+      buttons[n].hidden = !length || (Boolean(refusal) && dialog !== cancel);
+      setText(buttons[n], `${label} ${length}`);
+    });
+    const ready = toReply().length;
+    const steer = toSteer().length;
+    if (!box.text.value || !ready || !steer) isSteering = steer > 0 && !ready;
+    const labels = [ready ? `Reply to ${ready}` : "Reply", `Steer ${steer}`];
+    const [main, other] = isSteering ? labels.reverse() : labels;
+    box.root.hidden = Boolean(refusal);
+    box.setAction(main, ready + steer > 0, ready > 0 && steer > 0 && other);
+    if (!steer) errors.querySelector(".note")?.remove();
+    const reply = narrowed ? "Reply in the same threads, with the hosts' own sandbox" : "Reply in the same threads";
+    box.setLabel(steer ? (ready ? "Reply to the tasks that have ended, or steer the others" : "Steer Codex") : reply);
   }
 
   const missing = h("section");
   const page = h("div", "page", root);
-  cancel.hidden = refresh.hidden = diffs.hidden = true;
-  reply.setAction("Reply", false);
+  box.setAction("Reply", false);
   return {
     root: page,
-    close: () => watcher.disconnect(),
-    update({ job, turns, progress, error }) {
-      // Switch to the job's id, or Reply and Cancel could act on a newer job named `last`.
-      if (job && job.id !== id) {
-        location.replace(location.hash.replace(`/jobs/${id}`, `/jobs/${job.id}`));
+    close: answers.close,
+    update(update) {
+      // Switch to the job's id, or an action could go to a newer job named `last`.
+      if (update.job && update.job.id !== id) {
+        location.replace(location.hash.replace(`/jobs/${id}`, `/jobs/${update.job.id}`));
         return;
       }
-      if (error) fill(missing, h("div", "empty", faultNotice(error)));
-      if (error || job) arrange(page, [error ? missing : root]);
-      if (job) {
+      if (update.error) fill(missing, h("div", "empty", faultNotice(update.error)));
+      if (update.error !== undefined || update.job) arrange(page, [update.error ? missing : root]);
+      if (update.job) {
+        job = update.job;
         setText(title, job.title);
-        started = `${job.id} · ${formatTime(job.createdAt)}`;
-        prompt.hidden = job.prompt.trim() === job.title || !job.prompt;
-        fill(prompt, h("summary", {}, "The whole prompt"), h("pre", {}, job.prompt));
+        title.title = job.title;
       }
-      turns?.forEach(addTurn);
-      for (const piece of progress ?? []) {
-        const stream = streams.get(piece.turn);
-        if (!stream) continue;
-        stream.transcript.apply(piece);
-        stale.add(stream.card);
-      }
-      if (turns || !progress) isRearranged = true;
-      redraw();
+      answers.update(update);
+      if (update.turns || update.job || !update.progress) redraw();
     },
   };
 }
 
-/** @param {Turn} turn */
-const canCancel = (turn) => isLive(turn.status) || turn.status === "unknown";
+/**
+ * @param {Turn} turn
+ * @returns {WaitingApproval[]}
+ */
+function waitingApproval({ host, task, id, status, result }) {
+  return status === "needs_input" && result?.request ? [{ host, task, turn: id, request: result.request }] : [];
+}
 
-/** @param {Turn} turn */
-const canReply = (turn) => !canCancel(turn) && Boolean(turn.result?.threadId);
+/**
+ * @param {Turn} turn
+ * @returns {OpenQuestion[]}
+ */
+function openQuestion({ host, task, id, position, status, result }) {
+  const open = (result?.messages ?? []).filter((message) => message.kind === "question" && !message.answered);
+  const text = open.map((message) => message.text).join("\n");
+  return text && status !== "canceled" ? [{ host, task, turn: id, position, status, text }] : [];
+}
+
+/**
+ * What a person should know of the job before acting on it.
+ * @param {OpenJob} job
+ * @param {Turn[]} turns
+ */
+function remarks({ id, refusal }, turns) {
+  const readOnly = turns.filter((turn) => turn.source && turn.result?.sandbox === "read-only");
+  const all = [
+    refusal &&
+      `This page can only watch, approve and cancel here: ${refusal.message}. ` +
+        `\`codex-fleet job reply ${id}\` and the other commands still work.`,
+    turns.some((turn) => turn.supervised && isLive(turn.status)) &&
+      "Some of these hosts have no runners, so their turns end with the program that started them.",
+    readOnly.length > 0 &&
+      `Codex can only read this code on ${listNames([...new Set(readOnly.map((turn) => turn.host))])}. ` +
+        'To let it edit, set `sandbox = "workspace-write"` in the inventory.',
+  ];
+  return /** @type {string[]} */ (all.filter(Boolean));
+}

@@ -1,4 +1,4 @@
-// Keyboard shortcuts. None of them approves, cancels or sends anything.
+// Keyboard shortcuts. None of them approves, cancels, commits or sends anything.
 
 import { byId } from "./dom.js";
 
@@ -12,12 +12,26 @@ function stepThroughJobs(step) {
 }
 
 /**
- * Focuses the view's first element whose `data-key` is `key`, or follows it if it is a link.
+ * Moves the focus through the links of the view's lists. Returns whether the view has any.
+ * @param {number} step
+ */
+function stepThroughRows(step) {
+  const links = [...byId("view").querySelectorAll("a")].filter((link) => link.matches(".row > a"));
+  const index = links.findIndex((link) => link.parentElement?.contains(document.activeElement));
+  links[Math.max(index + step, 0)]?.focus();
+  return links.length > 0;
+}
+
+/**
+ * Clicks the link or the button whose `data-key` is `key`, or focuses any other such element. A key
+ * of a list's row works only in the row that has the focus.
  * @param {string} key
  */
 function goTo(key) {
-  const target = document.querySelector(`#view [data-key="${CSS.escape(key)}"]`);
-  if (target instanceof HTMLAnchorElement) target.click();
+  const selector = `[data-key="${CSS.escape(key)}"]:not([hidden], .row *)`;
+  const inRow = document.activeElement?.closest(".row")?.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  const target = inRow ?? byId("view").querySelector(selector);
+  if (target instanceof HTMLAnchorElement || target instanceof HTMLButtonElement) target.click();
   else if (target instanceof HTMLElement) target.focus();
   return target !== null;
 }
@@ -26,12 +40,18 @@ function goTo(key) {
 export function listenForKeys(open) {
   /** @type {Record<string, () => void>} */
   const actions = {
-    1: () => open("#/"),
+    i: () => open("#/"),
+    1: () => open("#/fleet"),
     2: () => open("#/deferred"),
     3: () => open("#/tokens"),
+    4: () => open("#/schedules"),
     n() {
-      open("#/");
+      open("#/new");
       goTo("n");
+    },
+    s() {
+      open("#/jobs");
+      goTo("/");
     },
     j: () => stepThroughJobs(1),
     k: () => stepThroughJobs(-1),
@@ -42,7 +62,9 @@ export function listenForKeys(open) {
     const { target, key } = event;
     if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]"))
       return;
-    const fields = "textarea, select, input:not([type=checkbox])";
+    const step = { ArrowDown: 1, ArrowUp: -1 }[key];
+    if (step && stepThroughRows(step)) event.preventDefault();
+    const fields = "textarea, select, input:not([type=checkbox], [type=radio])";
     if (target instanceof HTMLElement && target.matches(fields)) {
       if (key !== "Escape" || event.isComposing) return;
       // By default Escape clears a filter, which would widen what Reply and Cancel act on.

@@ -4,19 +4,33 @@ import { subscribe } from "./api.js";
 import { deferredView } from "./deferred.js";
 import { byId, fill, setText } from "./dom.js";
 import { fleetView } from "./fleet.js";
+import { inboxView } from "./inbox.js";
 import { jobView } from "./job.js";
 import { listenForKeys } from "./keys.js";
-import { markCurrentLink, showJobs } from "./sidebar.js";
+import { closeModals } from "./modal.js";
+import { notifyOf } from "./notifications.js";
+import { schedulesView } from "./schedules.js";
+import { searchView } from "./search.js";
+import { markCurrentLink, showInbox, showJobs } from "./sidebar.js";
+import { startView } from "./start.js";
 import { tokensView } from "./tokens.js";
 import { faultNotice } from "./widgets.js";
 
-const VIEWS = new Map([["deferred", deferredView], ["tokens", tokensView]]);
+/** @type {Map<string, () => PageView>} */
+const VIEWS = new Map([
+  ["new", startView],
+  ["fleet", fleetView],
+  ["jobs", searchView],
+  ["deferred", deferredView],
+  ["schedules", schedulesView],
+  ["tokens", tokensView],
+]);
 
 /** @type {{name: string, view: PageView, unsubscribe: () => void} | undefined} */
 let current;
 
 function route() {
-  const [, page = "", job] = location.hash.split("/");
+  const [, page = "", job] = location.hash.split("?")[0].split("/");
   const name = `${page}/${job ?? ""}`;
   markCurrentLink();
   if (current?.name === name) {
@@ -25,11 +39,15 @@ function route() {
   }
   current?.unsubscribe();
   current?.view.close?.();
+  closeModals();
   const id = page === "jobs" ? job : undefined;
-  const view = id ? jobView(id) : (VIEWS.get(page) ?? fleetView)();
+  const view = id ? jobView(id) : (VIEWS.get(page) ?? inboxView)();
   fill(byId("view"), view.root);
+  view.focus?.();
   const onUpdate = (/** @type {StreamUpdate} */ update) => {
     if (update.jobs) showJobs(update.jobs);
+    if (update.inbox) showInbox(update.inbox);
+    if (update.inbox) notifyOf(update.inbox);
     if (update.hosts) setText(byId("host-count"), String(update.hosts.length));
     view.update?.(update);
   };

@@ -1,36 +1,53 @@
-// The list of jobs, and the tab's title, which counts the waiting approvals.
+// The list of recent jobs, the inbox's count, and the tab's title, which counts what waits for an answer.
 
-import { arrange, byId, fill, h } from "./dom.js";
-import { STATUSES, formatTime } from "./format.js";
-import { badge } from "./widgets.js";
+import { arrange, byId, fill, h, keyed, setText } from "./dom.js";
+import { formatTime, jobAddress } from "./format.js";
+import { jobBadge } from "./widgets.js";
 
-/** @type {Map<string, {link: HTMLAnchorElement, shown: string}>} */
-let rows = new Map();
+const rowsFor = keyed(
+  (/** @type {JobOverview} */ job) => job.id,
+  (job) => ({ link: h("a", { href: jobAddress(job.id), "data-job": job.id }), shown: "" }),
+);
+
+/** @type {Set<string | undefined>} The jobs that are in the inbox. */
+let unseen = new Set();
 
 /** @param {JobOverview[]} jobs */
 export function showJobs(jobs) {
-  const previous = rows;
-  rows = new Map();
-  for (const job of jobs) {
-    const link = previous.get(job.id)?.link ?? h("a", { href: `#/jobs/${encodeURIComponent(job.id)}` });
+  const links = rowsFor(jobs).map((row, n) => {
+    const job = jobs[n];
     const shown = JSON.stringify([job, formatTime(job.createdAt)]);
-    if (shown !== previous.get(job.id)?.shown) describe(link, job);
-    rows.set(job.id, { link, shown });
-  }
-  const links = [...rows.values()].map((row) => row.link);
+    if (shown !== row.shown) describe(row.link, job);
+    row.shown = shown;
+    return row.link;
+  });
   const none = h("p", "dim", "None yet. Jobs from the command line show here too.");
   arrange(byId("jobs"), links.length ? links : [none]);
   markCurrentLink();
-  const waiting = jobs.reduce((sum, job) => sum + (job.statuses.needs_input ?? 0), 0);
-  document.title = waiting ? `(${waiting}) codex-fleet` : "codex-fleet";
+  markUnseen();
+}
+
+/** @param {InboxEntry[]} inbox */
+export function showInbox(inbox) {
+  unseen = new Set(inbox.map((job) => job.id));
+  markUnseen();
+  const waiting = inbox.reduce((sum, job) => sum + job.approvals.length + job.questions.length, 0);
+  setText(byId("inbox-count"), inbox.length ? String(inbox.length) : "");
+  byId("inbox-count").classList.toggle("urgent", waiting > 0);
+  const lead = waiting ? `(${waiting}) ` : "";
+  document.title = `${lead || (inbox.length ? "• " : "")}codex-fleet`;
 }
 
 /** Marks the link to the view that is open. */
 export function markCurrentLink() {
-  const address = (location.hash || "#/").replace(/\/changes$/, "");
-  for (const link of document.querySelectorAll("aside a")) {
+  const address = (location.hash || "#/").split("?")[0].split("/").slice(0, 3).join("/");
+  for (const link of document.querySelectorAll("aside nav a")) {
     link.setAttribute("aria-current", link.getAttribute("href") === address ? "page" : "false");
   }
+}
+
+function markUnseen() {
+  for (const link of byId("jobs").querySelectorAll("a")) link.classList.toggle("unseen", unseen.has(link.dataset.job));
 }
 
 /**
@@ -38,11 +55,7 @@ export function markCurrentLink() {
  * @param {JobOverview} job
  */
 function describe(link, job) {
-  const statuses = /** @type {Status[]} */ (Object.keys(STATUSES));
-  const total = Object.values(job.statuses).reduce((sum, n) => sum + n, 0);
-  const first = statuses.find((status) => job.statuses[status]) ?? "ok";
-  const share = job.statuses[first] === total ? "" : ` ${job.statuses[first]}/${total}`;
   link.title = `${job.title}\n${job.hosts}`;
-  const line = h("span", "line", badge(first, STATUSES[first] + share), h("span", "dim", job.hosts));
+  const line = h("span", "line", jobBadge(job), h("span", "dim", job.hosts));
   fill(link, h("span", "title", job.title), h("time", "dim", formatTime(job.createdAt)), line);
 }

@@ -2,11 +2,12 @@
 
 import { request } from "./api.js";
 import { button, h } from "./dom.js";
-import { compact, day, groupBy } from "./format.js";
-import { incompleteNotice, loader, placeholder } from "./widgets.js";
+import { compact, count, day, groupBy, jobAddress } from "./format.js";
+import { badge, collapsible, incompleteNotice, loader, paged, placeholder } from "./widgets.js";
 
 /** @typedef {Usage & {day: string, model: string}} DayUsage */
 /** @typedef {DayUsage & {host: string}} HostDayUsage */
+/** @typedef {{id: string, title: string, tokens: number}} UncountedJob */
 
 /** @type {[string, string, (usage: Usage) => number][]} Class, label and value, bottom first. */
 const SERIES = [
@@ -22,21 +23,31 @@ export function tokensView() {
   const body = h("div", "scroll");
   const load = loader(body, "Reading the hosts' records…", async () => {
     const dates = lastDays(Number(period.value));
-    /** @type {FleetReport<{days: DayUsage[]}>} */
-    const { results } = await request(`usage?since=${isoDay(dates[0])}`);
+    /** @type {FleetReport<{days: DayUsage[]}> & {uncounted: UncountedJob[]}} */
+    const { results, uncounted } = await request(`usage?since=${isoDay(dates[0])}`);
     const spent = results.flatMap(({ host, result }) =>
       (result?.days ?? []).map((usage) => ({ ...usage, host })),
     );
-    const notice = incompleteNotice(results);
+    const notices = [incompleteNotice(results), uncounted.length > 0 && uncountedNotice(uncounted)];
     const advice = "Every Codex session in the workspaces counts, whoever started it.";
-    if (!spent.length) return [notice, placeholder("No tokens in this period", advice)];
+    if (!spent.length) return [...notices, placeholder("No tokens in this period", advice)];
     const breakdown = h("div", "shares", shares("host", spent), shares("model", spent));
-    return [notice, totals(spent), chart(dates, spent), breakdown];
+    return [...notices, totals(spent), chart(dates, spent), breakdown];
   });
   period.addEventListener("change", load);
   load();
   const header = h("header", {}, h("h1", {}, "Tokens"), period, button("Refresh", load));
   return { root: h("section", {}, header, body) };
+}
+
+/** @param {UncountedJob[]} jobs */
+function uncountedNotice(jobs) {
+  const tokens = compact(jobs.reduce((total, job) => total + job.tokens, 0));
+  const why = `${tokens} tokens of ${count(jobs.length, "job")} that worked outside the workspaces, under --cwd`;
+  const line = (/** @type {UncountedJob} */ job) =>
+    h("p", {}, h("a", { href: jobAddress(job.id) }, job.title), h("span", "dim", ` ${compact(job.tokens)} tokens`));
+  const summary = [badge("warning", "Not counted"), h("span", "dim", why)];
+  return h("div", "panel gaps", collapsible(summary, () => h("div", "outcome", ...jobs.map(line))));
 }
 
 /** @param {number} length */
@@ -113,7 +124,7 @@ function chart(dates, spent) {
 function shares(key, spent) {
   const groups = [...groupBy(spent, (usage) => usage[key])].sort((a, b) => sum(b[1]) - sum(a[1]));
   const most = sum(groups[0][1]);
-  const rows = groups.map(([name, usages]) => {
+  const rows = paged(groups, 50, ([name, usages]) => {
     const total = h("span", "dim", compact(sum(usages)));
     return h("div", "share", h("span", "title", name), stack(name, usages, most, "width"), total);
   });

@@ -1,17 +1,22 @@
 // The messages and steps of one turn. Text is appended in place, so a selection in it survives.
 
 import { fill, h } from "./dom.js";
-import { escapeInvisible } from "./format.js";
+import { escapeInvisible, formatTime } from "./format.js";
 import { prose } from "./widgets.js";
 
 /** When the transcript has twice this many characters, it is cut to the last this many. */
 const KEPT_CHARACTERS = 32000;
+
+/** @param {string} command A command, in the `sh -c` that Codex wraps each in. */
+export const withoutShell = (command) => command.replace(/^\/\S*\/(?:ba|z)?sh -l?c (?:'([^']*)'|(\w+))$/, "$1$2");
 
 export class Transcript {
   constructor() {
     this.root = h("div", "transcript");
     this.phase = "";
     this.folder = "";
+    /** The number of the repair that is going on, or 0. */
+    this.repair = 0;
     /** @type {Text | undefined} The message that is still streaming. */
     this.openMessage = undefined;
     this.size = 0;
@@ -24,6 +29,7 @@ export class Transcript {
       this.root.classList.toggle("cut", cut);
       this.openMessage = undefined;
       this.size = 0;
+      this.repair = 0;
     }
     for (const event of events) this.add(event);
     if (this.size > 2 * KEPT_CHARACTERS) this.trim();
@@ -46,7 +52,19 @@ export class Transcript {
       else if (event.type === "tool") this.addStep("tool", event.name);
       else if (event.type === "retrying") this.addStep("retry", event.message);
       else if (event.type === "asked") this.addStep("ask", event.request.subject);
+      else if (event.type === "waiting") this.addBreak(`Waits for the limit until ${formatTime(event.until)}`);
+      else if (event.type === "repairing") {
+        this.repair = event.number;
+        this.phase = "working";
+        this.addBreak(`Verification failed: repair ${event.number}`);
+      }
     }
+  }
+
+  /** @param {string} text Why a new round begins. */
+  addBreak(text) {
+    this.root.append(h("div", "break", text));
+    this.size += text.length;
   }
 
   /**
@@ -76,11 +94,11 @@ export class Transcript {
   }
 
   /**
-   * Removes the turn's folder from paths, and the `sh -c` that Codex wraps each command in.
+   * Removes the turn's folder from paths, and the shell from a command.
    * @param {string} text
    */
   shorten(text) {
-    const bare = text.replace(/^\/\S*\/(?:ba|z)?sh -l?c (?:'([^']*)'|(\w+))$/, "$1$2");
+    const bare = withoutShell(text);
     return this.folder.length > 1 ? bare.replaceAll(`${this.folder}/`, "") : bare;
   }
 

@@ -8,7 +8,9 @@ type Subject = { host: string; task?: string };
 type ReportEntry<T> = Subject & { status: Status; result?: T; error?: Fault; durationMs?: number };
 type FleetReport<T> = { results: ReportEntry<T>[] };
 
-type Host = { name: string; groups: string[]; cwd: string | null };
+type Host = { name: string; groups: string[]; cwd: string | null; slots: number };
+/** The live turns of one job on one host. */
+type JobLoad = { job: string; active: number; queued: number; waitingUntil?: string };
 type Check = { name: string; status: "ok" | "warning" | "failed"; detail: string; hint?: string };
 type Preflight = ReportEntry<{ toybox: string | null; checks: Check[] }> & { checkedAt: string };
 
@@ -21,10 +23,18 @@ type Job = { id: string; title: string; createdAt: string };
 /** `hosts` is a pattern that names the job's hosts. */
 type JobOverview = Job & { hosts: string; statuses: Partial<Record<Status, number>> };
 
+type WaitingApproval = Subject & { turn: string; request: Approval };
+type OpenQuestion = Subject & { turn: string; position: number; status: Status; text: string };
+type ResultKind = "unverified" | "failed" | "changed" | "answered";
+type UnseenResults = { kind: ResultKind; positions: number[]; tasks: string; detail: string };
+type InboxEntry = JobOverview & { approvals: WaitingApproval[]; questions: OpenQuestion[]; results: UnseenResults[] };
+
 interface TurnResult {
   threadId?: string;
   finalMessage?: string;
-  messages?: { kind: string; text: string }[];
+  messages?: { kind: string; text: string; answered?: boolean }[];
+  verify?: { exitCode: number; output: string };
+  waitingUntil?: string;
   warnings?: string[];
   sandbox?: string;
   cwd?: string;
@@ -41,6 +51,15 @@ interface Turn extends ReportEntry<TurnResult> {
   prompt: string | null; // Null if it is the job's prompt.
   supervised: boolean; // The turn ends with the program that started it.
   clipped?: boolean; // The final message was cut short.
+  source?: string; // The code that the task began from, unless that is the workspace.
+  verifyCommand?: string;
+  repairs: number;
+  roundLines?: string[];
+  contest?: { number: number; firstWins: boolean };
+  won: boolean;
+  retry?: "unsent" | "rerun"; // The mildest kind of retry that takes the task.
+  committed?: string; // The branch of the task's last commit.
+  pushed?: { remote: string; name: string; pullRequest: number | null };
 }
 
 type TurnEvent =
@@ -50,19 +69,55 @@ type TurnEvent =
   | { type: "edit"; paths: string[] }
   | { type: "tool"; name: string }
   | { type: "retrying"; message: string }
+  | { type: "repairing"; number: number }
+  | { type: "waiting"; until: string }
   | { type: "asked"; request: Approval }
   | { type: "message_end" | "answered" };
 type TranscriptUpdate = { turn: string; restart: boolean; cut: boolean; events: TurnEvent[] };
+
+/** `prompt` is empty unless all tasks have the same. `refusal` says why the server cannot continue the job. */
+type OpenJob = Job & { prompt: string; refusal?: Fault; narrowed: boolean };
+
+interface Diff {
+  files: string[];
+  added: number;
+  removed: number;
+  patch: string | null;
+  turnStatus?: Status;
+  verified?: boolean;
+  unwatched?: string[];
+  nested?: string[];
+  ignored?: string[];
+}
+
+interface PublishedTask {
+  remote?: string;
+  branch?: string;
+  base?: string;
+  commit?: string;
+  pushed: boolean;
+  sameAs?: Subject;
+  unpublished?: string[];
+  pullRequest?: {
+    number: number;
+    url: string;
+    state: "open" | "draft" | "merged" | "closed";
+    checks: Record<"passed" | "failed" | "pending", number>;
+    review: string | null;
+  };
+}
 
 /** What has changed since the last update. The first update has everything. */
 interface StreamUpdate {
   hosts?: Host[];
   preflight?: Preflight[];
   jobs?: JobOverview[];
-  job?: Job & { prompt: string };
+  inbox?: InboxEntry[];
+  busy?: Record<string, JobLoad[]>;
+  job?: OpenJob;
   turns?: Turn[];
   progress?: TranscriptUpdate[];
   error?: Fault | null;
 }
 
-type PageView = { root: HTMLElement; update?(update: StreamUpdate): void; close?(): void };
+type PageView = { root: HTMLElement; update?(update: StreamUpdate): void; focus?(): void; close?(): void };

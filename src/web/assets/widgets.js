@@ -1,7 +1,7 @@
 // Elements that several views use.
 
 import { arrange, button, fill, h, labeled, setText } from "./dom.js";
-import { groupBy, listNames, subject } from "./format.js";
+import { STATUSES, groupBy, listNames, subject } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 
@@ -44,6 +44,15 @@ export function faultNotices(entries) {
 }
 
 /**
+ * Runs `work`, and shows in `container` what it returns, or its error.
+ * @param {HTMLElement} container
+ * @param {() => Promise<Child[] | void>} work
+ */
+export async function showFaults(container, work) {
+  fill(container, ...((await work().catch((fault) => [faultNotice(fault)])) ?? []));
+}
+
+/**
  * A notice that some hosts are missing from a view. It expands to show their errors.
  * @param {ReportEntry<unknown>[]} entries
  */
@@ -68,6 +77,51 @@ export function placeholder(title, advice) {
  * @param {string} label
  */
 export const badge = (status, label) => h("span", `status ${status}`, label);
+
+/**
+ * The status of a job that matters most, and how many of its tasks have it.
+ * @param {JobOverview} job
+ */
+export function jobBadge({ statuses }) {
+  const total = Object.values(statuses).reduce((sum, n) => sum + n, 0);
+  const first = /** @type {Status[]} */ (Object.keys(STATUSES)).find((status) => statuses[status]) ?? "ok";
+  return badge(first, STATUSES[first] + (statuses[first] === total ? "" : ` ${statuses[first]}/${total}`));
+}
+
+/**
+ * @param {string} tone `good`, `bad`, `warn`, or empty.
+ * @param {string} label
+ * @param {string} [title]
+ */
+export const tag = (tone, label, title) => h("span", { class: `tag ${tone}`, title }, label);
+
+/**
+ * A bar with a part for each share.
+ * @param {string} label
+ * @param {[string, number][]} shares A class, and a fraction of the whole.
+ */
+export function meter(label, shares) {
+  const parts = shares.map(([name, share]) => {
+    const part = h("span", name);
+    part.style.width = `${100 * share}%`;
+    return part;
+  });
+  return h("span", { class: "meter", role: "img", title: label, "aria-label": label }, ...parts);
+}
+
+/**
+ * Draws the first `size` items, and a button that draws as many more.
+ * @template T
+ * @param {T[]} items
+ * @param {number} size
+ * @param {(item: T) => HTMLElement} draw
+ * @returns {HTMLElement[]}
+ */
+export function paged(items, size, draw) {
+  const rest = items.slice(size);
+  const more = button(`Show more (${rest.length} left)`, () => more.replaceWith(...paged(rest, size, draw)), "more");
+  return [...items.slice(0, size).map(draw), ...(rest.length ? [more] : [])];
+}
 
 /**
  * @param {number} added
@@ -99,12 +153,12 @@ export function filterBar(label, onChange) {
     input,
     chips,
     /**
-     * @param {string} kind
+     * @param {string[]} kinds
      * @param {string[]} words
      */
-    matches(kind, words) {
+    matches(kinds, words) {
       const text = input.value.trim().toLowerCase();
-      return (!only || only === kind) && words.some((word) => word.toLowerCase().includes(text));
+      return (!only || kinds.includes(only)) && words.some((word) => word.toLowerCase().includes(text));
     },
     /**
      * @param {Record<string, string>} labels

@@ -3,14 +3,7 @@
 use serde_json::json;
 use testbed::{Browser, InstalledToybox, Relay, Signal, TestFleet, eventually};
 
-use super::ProxyProcess;
-
-const SEND: [char; 2] = [Browser::CONTROL, Browser::ENTER];
-const NO_ERRORS: [&str; 0] = [];
-
-fn card(host: &str) -> String {
-    format!(".card[data-host={host}]")
-}
+use super::{NO_ERRORS, ProxyProcess, SEND, card};
 
 #[test]
 fn a_job_goes_from_prompt_to_diff_by_keyboard() {
@@ -23,15 +16,16 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
     );
     let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
-    let send = String::from_iter(SEND);
     assert_eq!(page.eval("location.search"), "");
+    page.sees("#view", "No jobs yet");
+    page.press("1");
     page.sees(".chips", "Ready 3");
     page.sees("tr[data-host=host1]", "builtin");
     page.sees("tr[data-host=host4] .findings", "gone");
 
     let tab = Browser::TAB;
     let down = Browser::DOWN;
-    page.press(format_args!("/{tab}{down} {down} nFix it{send}"));
+    page.press(format_args!("/{tab}{down} {down} nFix it{SEND}"));
     for host in ["host1", "host2"] {
         page.sees(&card(host), &format!("{host} is looking"));
     }
@@ -62,7 +56,7 @@ fn a_job_goes_from_prompt_to_diff_by_keyboard() {
     page.press(format_args!("/host2{}", Browser::ESCAPE));
     assert_eq!(page.eval(&format!("{filter}.value")), "host2", "leaving a filter keeps it");
     page.sees(".composer", "Reply to 1");
-    page.press(format_args!("rAnd now?{send}"));
+    page.press(format_args!("rAnd now?{SEND}"));
     page.sees(&card("host2"), "echo: And now?");
     assert_eq!(fleet.model.prompts("host1"), ["Fix it"]);
 
@@ -125,7 +119,7 @@ fn a_job_keeps_streaming_after_a_reload_a_lost_link_and_a_server_restart() {
     page.sees("#link", "Live");
 
     page.click("button.danger");
-    page.confirm();
+    page.click("dialog button.danger");
     page.sees(&card("host1"), "Canceled");
     page.sees("#jobs", "Canceled");
     fleet.model.wait_until_empty("c");
@@ -139,15 +133,15 @@ fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
     let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     let server = ProxyProcess::start(fleet.command(), &[]);
     let page = server.browser();
-    let send = String::from_iter(SEND);
-    page.sees(".chips", "Ready 1");
+    page.press("n");
+    page.sees(".composer", "Start 1 task");
     // Let the request reach the server, but never give the page its response.
     page.eval("void (fetch = (real => (...all) => new Promise(() => real(...all)))(fetch))");
-    page.press(format_args!("nFirst{send}"));
+    page.press(format_args!("First{SEND}"));
     page.sees("#jobs", "Done");
     page.reload();
-    page.sees(".composer", "Run on 1 host");
-    page.press(format_args!("n{send}"));
+    page.sees(".composer", "Start 1 task");
+    page.press(SEND);
     page.sees(&card("host1"), "echo: First");
     assert_eq!(fleet.model.count("First"), 1);
 
@@ -156,7 +150,7 @@ fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
     page.eval("location.hash = '#/jobs/last'");
     page.sees(".composer", "Reply to 1");
     fleet.run(["turn", "run", "Second", "--wait"]).ok();
-    page.press(format_args!("rMore{send}"));
+    page.press(format_args!("rMore{SEND}"));
     page.sees(&card("host1"), "echo: More");
 }
 
@@ -183,7 +177,7 @@ fn markup_from_hosts_is_shown_as_text() {
     server.task(job["job"].as_str().unwrap(), |task| task["status"] == "ok");
     assert_eq!(fleet.hosts[0].sh("ls | grep -c txt.sh || true"), "0");
 
-    page.click(".tabs a:last-child");
+    page.click(".tabs a[href$=changes]");
     page.sees(".diff summary", "<i>.txt");
     page.sees(".diff .plus", markup);
     assert_eq!(page.count("body :is(img:not(.brand img), script, i, u)"), 0);

@@ -144,7 +144,11 @@ fn a_bad_body_is_refused_with_its_cause() {
     server.post("/api/jobs", "{").is(400).says("line 1");
     for (body, cause) in [
         (json!({"prompt": "hi", "hosts": ["local"], "sandbox": "danger-full-access"}), "sandbox"),
-        (json!({"prompt": "hi", "hosts": ["local"], "verify": "true"}), "verify"),
+        (json!({"prompt": "hi", "hosts": ["local"], "setup": "true"}), "setup"),
+        (json!({"prompt": "hi", "hosts": ["local"], "cwd": "../other"}), "down from"),
+        (json!({"prompt": "hi", "hosts": ["local"], "from": ".."}), "is not a folder in"),
+        (json!({"prompt": "hi", "hosts": ["local"], "repos": ["/srv/git"]}), "not allowed"),
+        (json!({"prompt": "hi", "hosts": ["local"], "repair": 1}), "verify"),
         (json!({"prompt": " ", "hosts": ["local"]}), "empty"),
         (json!({"prompt": "hi", "hosts": ["local"], "requestId": ""}), "requestId"),
         (json!({"prompt": "hi", "hosts": []}), "no host"),

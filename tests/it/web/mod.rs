@@ -2,6 +2,8 @@
 
 mod dashboard;
 mod guards;
+mod inbox;
+mod review;
 mod routes;
 mod scale;
 
@@ -9,6 +11,14 @@ use std::process::Command;
 
 use serde_json::Value;
 use testbed::{Browser, HttpResponse, RunningCommand, eventually, http};
+
+/// Control and Enter.
+const SEND: &str = "\u{e009}\u{e007}";
+const NO_ERRORS: [&str; 0] = [];
+
+fn card(host: &str) -> String {
+    format!(".card[data-host={host}]")
+}
 
 struct ProxyProcess {
     process: RunningCommand,

@@ -1,7 +1,9 @@
 //! The routes, against real hosts.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
-use testbed::{Dialect, InstalledToybox, Signal, TestFleet, eventually};
+use testbed::{Dialect, HostSet, InstalledToybox, Signal, TestFleet, eventually};
 
 use super::ProxyProcess;
 
@@ -110,6 +112,33 @@ fn following_a_job_with_no_page_open_does_not_count_as_showing_it() {
 }
 
 #[test]
+fn older_jobs_come_in_pages_that_a_new_job_does_not_shift() {
+    let laptop = HostSet::new(1);
+    let mut program = laptop[0].command(testbed::codex_fleet());
+    program.arg("-i").arg(laptop[0].write("fleet.toml", "[hosts.dead]\nconnect = ['false']"));
+    let server = ProxyProcess::start(program, &[]);
+    let start = |number: usize| {
+        let body = json!({"prompt": format!("Job {number}."), "hosts": ["dead"]});
+        server.post("/api/jobs", body).is(200).json()["job"].take()
+    };
+    let started: HashSet<_> = (0..52).map(start).collect();
+    let first = server.get("/api/jobs?search=").is(200).json();
+    start(52);
+    let second =
+        server.get(&format!("/api/jobs?before={}", first["next"].as_str().unwrap())).json();
+    let pages = [&first, &second].map(|page| page["jobs"].as_array().unwrap());
+    assert_eq!((pages.map(Vec::len), &second["next"]), ([50, 2], &Value::Null));
+    assert_eq!(started, pages.into_iter().flatten().map(|job| job["id"].clone()).collect());
+    assert_eq!(server.get("/api/jobs?search=job+0.").json()["jobs"][0]["title"], "Job 0.");
+    server.get("/api/jobs?before=yesterday").is(400).says("earlier page");
+
+    let repos = ["acme/api", "acme/web"];
+    let body = json!({"prompt": "Hi", "hosts": ["all"], "repos": repos, "attempts": 3});
+    let plan = json!({"tasks": 6, "hosts": "dead", "mayBeReadOnly": true});
+    assert_eq!(server.post("/api/plan", body).is(200).json(), plan);
+}
+
+#[test]
 fn a_server_under_nohup_outlives_a_hangup() {
     let fleet = TestFleet::start(1, InstalledToybox::None);
     let mut program = fleet.controller.command("nohup");
@@ -136,7 +165,15 @@ fn a_server_is_confined_to_its_hosts_and_drops_a_revoked_one() {
     assert_eq!(jobs.as_array().unwrap().len(), 1);
     assert_eq!((&jobs[0]["hosts"], &jobs[0]["statuses"]), (&json!("host1"), &json!({"ok": 1})));
     assert!(!server.get(&format!("/api/jobs/{both}")).says("I am host1").body.contains("host2"));
-    server.get(&format!("/api/jobs/{foreign}")).is(404);
+    for route in ["", "/diff", "/log", "/prompts", "/prs"] {
+        server.get(&format!("/api/jobs/{foreign}{route}")).is(404);
+    }
+    for route in ["retry", "push", "seen"] {
+        server.post(&format!("/api/jobs/{foreign}/{route}"), "").is(404);
+    }
+    let found =
+        |words: &str| server.get(&format!("/api/jobs?search={words}")).json()["jobs"].take();
+    assert_eq!((found("AM+HOST1"), found("am+host2")), (jobs, json!([])));
     server.post(&format!("/api/jobs/{foreign}/reply"), json!({"prompt": "hi"})).is(404);
     server.post("/api/jobs", json!({"prompt": "hi", "hosts": ["host2"]})).is(400);
 

@@ -47,7 +47,7 @@ fn many_hosts_stream_side_by_side() {
     page.sees("#view", "box001");
     measure("preflights come in and scroll", scroll);
     page.until("!document.querySelector('.chip.running')");
-    assert_eq!(page.count("tbody tr:has(.mark.ok)"), count);
+    assert_eq!(page.count("tbody td[title*='ssh: ']"), count);
     assert_eq!(page.errors(), [""; 0]);
 }
 

@@ -136,12 +136,6 @@ impl Browser {
         );
     }
 
-    /// Accepts the page's `confirm` dialog.
-    #[track_caller]
-    pub fn confirm(&self) {
-        self.post("alert/accept", json!({}));
-    }
-
     /// Calls a method of the DevTools protocol.
     #[track_caller]
     pub fn devtools(&self, method: &str, params: Value) -> Value {
