@@ -18,7 +18,7 @@ use crate::fleet::{Fleet, FleetReport, HostResult, ReportEntry, ReportSubject, W
 use crate::inventory::{Host, HostSelection};
 use crate::journal::Journal;
 use crate::protocol::{Fault, HintContext, Outcome, Status};
-use crate::session::ConnectOptions;
+use crate::session::{ConnectOptions, TURN_VARIABLE};
 use crate::transport::ssh;
 
 pub struct CommandContext {
@@ -131,8 +131,22 @@ impl CommandContext {
                 env: environment::variables().collect(),
                 prompter: self.screen.can_ask().then(terminal),
                 notices: Some(Arc::new(move |lines| screen.print_notice(lines))),
-                state_folder: Some(environment::state_folder(&self.home).join("ssh")),
+                state_folder: Some(self.ssh_state_folder()),
+                helper: self.helper_settings().ok(),
             })
+        })
+    }
+
+    pub fn ssh_state_folder(&self) -> PathBuf {
+        environment::state_folder(&self.home).join("ssh")
+    }
+
+    pub fn helper_settings(&self) -> CommandResult<ssh::HelperSettings> {
+        let folder = environment::state_folder(&self.home).join("helpers");
+        Ok(ssh::HelperSettings {
+            program: self.own_program()?,
+            folder,
+            withheld_variable: TURN_VARIABLE,
         })
     }
 
@@ -232,7 +246,7 @@ impl CommandContext {
 
 /// Each host needs a socket or three pipes, and macOS allows 256 open files by default. It also
 /// refuses values below the hard limit that it reports, so a lower target is tried second.
-fn raise_file_limit() {
+pub fn raise_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let targets = [65_536, 10_240].map(|target| target.min(maximum.unwrap_or(u64::MAX)));
     let mut higher = targets.into_iter().filter(|target| *target > current.unwrap_or(u64::MAX));

@@ -6,6 +6,7 @@ mod arguments;
 mod attach;
 mod call;
 mod completions;
+mod connections;
 mod context;
 mod deferred;
 mod delegate;
@@ -76,6 +77,9 @@ enum TopLevelCommand {
     Install(install::InstallArgs),
     Uninstall(install::UninstallArgs),
     Login(login::LoginArgs),
+    Disconnect(connections::DisconnectArgs),
+    #[command(hide = true)]
+    Helper,
     Exec(exec::ExecArgs),
     Put(files::PutArgs),
     Get(files::GetArgs),
@@ -149,6 +153,8 @@ impl TopLevelCommand {
             Self::Install(args) => args.run(context).await,
             Self::Uninstall(args) => args.run(context).await,
             Self::Login(args) => args.run(context).await,
+            Self::Disconnect(args) => args.run(context).await,
+            Self::Helper => connections::run_helper(context).await,
             Self::Exec(args) => args.run(context).await,
             Self::Put(args) => args.run(context).await,
             Self::Get(args) => args.run(context).await,

@@ -3,8 +3,9 @@
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use tokio::io::{stdin, stdout};
+use tokio::io::{AsyncReadExt, stdin, stdout};
 
+use super::connections::close_inherited_descriptors;
 use super::{CommandContext, CommandExit, CommandResult, environment, output, usage_error};
 use crate::protocol::{Fault, LaunchSettings, PROTOCOL, RecordId};
 use crate::toybox::{self, AccountHome, TimerEnvironment, ToyboxConfig, WaitingWork};
@@ -15,7 +16,11 @@ use crate::toybox::{self, AccountHome, TimerEnvironment, ToyboxConfig, WaitingWo
 pub enum ToyboxCommand {
     /// Serve codex-toys' toybox protocol on stdin and stdout
     #[command(after_help = "Example:\n  codex-fleet toybox serve --cwd ~/repo")]
-    Serve,
+    Serve {
+        /// A file with lines to serve before those of stdin
+        #[arg(long, hide = true)]
+        first_call: Option<PathBuf>,
+    },
     /// Run one turn; stdin is the lock of its record
     #[command(hide = true)]
     Run { id: RecordId },
@@ -46,7 +51,16 @@ impl ToyboxCommand {
     pub async fn run(self, context: &CommandContext) -> CommandResult {
         let home = AccountHome(context.home.clone());
         match self {
-            Self::Serve => toybox::serve(config(context, home)?, stdin(), stdout()).await?,
+            Self::Serve { first_call } => {
+                let mut first_lines = Vec::new();
+                if let Some(path) = first_call {
+                    first_lines =
+                        std::fs::read(&path).map_err(|error| Fault::storage(&path, error))?;
+                    close_inherited_descriptors();
+                }
+                let input = std::io::Cursor::new(first_lines).chain(stdin());
+                toybox::serve(config(context, home)?, input, stdout()).await?;
+            }
             Self::Run { id } => {
                 toybox::runner::run(&account_config(context, home)?, &id, stdin_file()?).await?;
             }

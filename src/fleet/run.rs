@@ -151,6 +151,8 @@ impl Fleet {
 
         let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
+        // A task that could go to another host must not be sent to one that has not answered.
+        let are_pinned = items.iter().all(|item| item.placement == Some(TaskPlacement::Pinned));
         let mut pool = self.pool.new_client();
         let mut entries = vec![None; items.len()];
         let mut reported_codes = HashSet::new();
@@ -192,7 +194,7 @@ impl Fleet {
                         let probe = async move {
                             let usable = match items_are_turns {
                                 true if items_send_code => connection.connect().await.map(drop),
-                                true => connection.builtin_session().await.map(drop),
+                                true => find_toybox(&connection, are_pinned).await,
                                 false => Ok(()),
                             };
                             WorkerReport::Opened(host, usable)
@@ -296,6 +298,13 @@ fn end_work<T: HostResult>(
         Box::new(EndedWork { entry, reported, outcome, duration_ms })
     };
     timed_entry(subject, work).map(describe).boxed()
+}
+
+async fn find_toybox(connection: &HostConnection, may_assume: bool) -> Result<(), Fault> {
+    if may_assume {
+        connection.assume_same_toybox().await?;
+    }
+    connection.builtin_session().await.map(drop)
 }
 
 async fn timed_entry<T>(

@@ -31,6 +31,8 @@ pub enum ToyboxFeature {
     Unattended,
     /// It guards the `verify` and the `setup` that an agent has asked for.
     AgentCommands,
+    /// It takes a call that comes with its launch script.
+    FirstCall,
 }
 
 impl ToyboxFeature {

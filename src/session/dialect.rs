@@ -1,6 +1,8 @@
 //! How the releases of codex-toys differ. Callers use the method names of 0.139, which the built-in
 //! toybox shares. codex-toys reports no version, so its release is inferred from its methods.
 
+use std::fmt::Display;
+
 use crate::protocol::{Fault, FaultCode, Hint, hint};
 
 /// The folders in a workspace's `.codex` where toyboxes keep their state. The built-in toybox and
@@ -34,6 +36,11 @@ impl ToyboxDialect {
 
     pub fn state_folder(&self) -> &'static str {
         STATE_FOLDERS[usize::from(self.is_workbench())]
+    }
+
+    pub fn queue_folder(&self, mode: impl Display) -> String {
+        let queue = if self.is_workbench() { "dispatch" } else { "deferred" };
+        format!("{}/{mode}/{queue}", self.state_folder())
     }
 
     /// Release 0.140 renamed `workspace` to `workbench`, and `deferred` to `dispatch`.
@@ -83,6 +90,11 @@ impl StateFiles {
 /// The built-in toybox's name for a method. The clients of 0.140 call the queue `dispatch`.
 pub fn builtin_method_name(method: &str) -> String {
     method.replacen("dispatch.", "deferred.", 1)
+}
+
+/// The folder of the built-in toybox's deferred queue, relative to the workspace's `.codex`.
+pub fn builtin_queue_folder(mode: impl Display) -> String {
+    ToyboxDialect::default().queue_folder(mode)
 }
 
 pub(super) fn subcommand(has_runtime_subcommand: bool) -> &'static str {

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use super::recall::PathNote;
+use super::report::LaunchFacts;
 use crate::protocol::{CODEX_PATH, INSTALL_PATH, LaunchSettings, STATE_PATH, ToyboxChoice};
 use crate::text::{quote, quote_all, quote_path};
 
@@ -48,6 +50,8 @@ pub(super) struct LaunchPlan<'a> {
     pub folder: &'a LaunchFolder,
     pub turn: Option<&'a str>,
     pub action: LaunchAction<'a>,
+    /// Whether a later command can use what this launch reports.
+    pub is_kept: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +61,8 @@ pub(super) enum PathSource<'a> {
     AskShell,
     /// The PATH that an earlier launch reported.
     Known(&'a str),
+    /// The PATH that an earlier command found, if it still fits.
+    Recalled(&'a PathNote),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -93,10 +99,20 @@ pub(super) enum LaunchAction<'a> {
         subcommand: &'a str,
         wanted: WantedToybox,
     },
-    Run(&'a str),
-    RunAtOnce(&'a str),
+    /// Starts the built-in toybox only if the launch finds these facts again, and gives it this line.
+    ServeAssumed {
+        facts: &'a LaunchFacts,
+        first_call: &'a str,
+    },
+    Run {
+        text: &'a str,
+        awaits_start: bool,
+    },
     Feed(&'a str),
-    Stream(&'a str),
+    Stream {
+        text: &'a str,
+        awaits_start: bool,
+    },
     /// Only reports. The shell then goes on to run what follows the script on its stdin.
     Stay,
 }
@@ -112,7 +128,7 @@ impl LaunchPlan<'_> {
         let mut script = format!("{}{{\n{}", "\n".repeat(8), *FUNCTIONS);
         let mut line = |text: String| writeln!(script, "{text}").expect("a String takes any text");
 
-        line(format!("cf_marker={}", self.marker));
+        line(format!("cf_marker={} cf_login_path=$PATH cf_stamp= cf_first_call=", self.marker));
         let codex = launch.codex_command.as_deref().unwrap_or("codex");
         line(format!("cf_codex={}", quote_path(codex)));
         line(format!("cf_toybox={}", quote_path(launch.toybox_command.as_deref().unwrap_or(""))));
@@ -120,14 +136,21 @@ impl LaunchPlan<'_> {
         if let PathSource::Known(path) = self.path_source {
             line(format!("PATH={}", quote(path)));
         }
+        let own_codex = format!("\"$HOME/{CODEX_PATH}/current/bin\"");
         match self.path_source {
             PathSource::Inherited => {}
             PathSource::Known(_) if launch.inherit_env.is_empty() => {}
+            PathSource::Recalled(PathNote { login, found }) if launch.inherit_env.is_empty() => {
+                line(format!(
+                    "cf_recall_path {} {own_codex} || cf_environment",
+                    quote_all([login, found])
+                ));
+            }
             _ => line(format!("cf_environment {}", quote_all(&launch.inherit_env))),
         }
         line("cf_path=$PATH; cf_settings".to_owned());
         // This comes after `cf_environment`, or the host would lose its profile's PATH with `install --codex`.
-        line(format!("cf_prefer_codex \"$HOME/{CODEX_PATH}/current/bin\""));
+        line(format!("cf_prefer_codex {own_codex}"));
         if let Some(turn) = self.turn {
             line(format!("{}cf_mark_processes {}", mark_functions(), turn_mark(turn)));
         }
@@ -148,24 +171,34 @@ impl LaunchPlan<'_> {
         };
         let own = self.own_program.map_or("codex-fleet".into(), Path::to_string_lossy);
         line(format!("cf_choose {choice} \"$HOME/{INSTALL_PATH}\" {}", quote(&own)));
+        let args = quote_all(app_server_args(&launch.codex_args));
         line(match self.action {
+            LaunchAction::ServeAssumed { facts, first_call } => {
+                let expected = quote(&format!("{} {}", facts.stamp, facts.cwd));
+                format!(
+                    "cf_stamp_toybox\n[ \"$cf_stamp $PWD\" = {expected} ] || cf_fail changed \"$cf_stamp\"\n\
+                     cf_first_call={}\ncf_serve builtin toybox {args}",
+                    quote(first_call)
+                )
+            }
             LaunchAction::Serve { subcommand, wanted } => {
                 let wanted = match wanted {
                     WantedToybox::Any => "any",
                     WantedToybox::Builtin => "builtin",
                     WantedToybox::BuiltinOrStay => "builtin-or-stay",
                 };
-                let args = quote_all(app_server_args(&launch.codex_args));
+                let stamp = if self.is_kept { "cf_stamp_toybox\n" } else { "" };
                 let state = format!("cf_state=\"$HOME/{STATE_PATH}\"");
                 let sqlite = sqlite_home_functions();
-                format!("{}{sqlite}{state}\ncf_serve {wanted} {subcommand} {args}", *LOGIN)
+                format!("{}{sqlite}{state}\n{stamp}cf_serve {wanted} {subcommand} {args}", *LOGIN)
             }
-            LaunchAction::Run(text) => format!("cf_without_terminal cf_run {}", quote(text)),
-            LaunchAction::RunAtOnce(text) => {
-                format!("cf_without_terminal cf_run {} at-once", quote(text))
+            LaunchAction::Run { text, awaits_start } => {
+                format!("cf_without_terminal cf_run {} {awaits_start}", quote(text))
             }
             LaunchAction::Stay => "cf_ready_for_script".to_owned(),
-            LaunchAction::Stream(text) => format!("cf_without_terminal cf_stream {}", quote(text)),
+            LaunchAction::Stream { text, awaits_start } => {
+                format!("cf_without_terminal cf_stream {} {awaits_start}", quote(text))
+            }
             LaunchAction::Feed(text) => format!("cf_without_terminal cf_feed {}", quote(text)),
         });
         script + "}\n"

@@ -73,6 +73,12 @@ cf_environment() {
   done
 }
 
+# Sets PATH to $2, which cf_environment has found earlier, unless the login shell no longer gives the
+# PATH $1 or Codex is no longer there.
+cf_recall_path() {
+  [ "$PATH" = "$1" ] && (PATH=$2 && cf_settings && cf_prefer_codex "$3" && cf_has "$cf_codex") && PATH=$2
+}
+
 # Puts the folder $1 first on PATH if `install --codex` has put a Codex there. Links are resolved, so
 # that a turn keeps its version through an upgrade.
 cf_prefer_codex() { [ ! -x "$1/codex" ] || PATH=$(cd -P "$1" && pwd):$PATH; }
@@ -109,8 +115,16 @@ cf_choose() {
   fi
 }
 
+# Sets cf_stamp to the inode, size and time of the built-in toybox.
+cf_stamp_toybox() {
+  [ "$cf_kind" = builtin ] || return
+  # shellcheck disable=SC2012
+  cf_stamp=$(LC_ALL=C ls -Llni "$cf_toybox" | { read -r cf_inode _ _ _ _ cf_rest && echo "$cf_inode $cf_rest"; })
+} 2>/dev/null
+
 cf_ready() {
   cf_report cwd "$PWD" path "$cf_path" kind "$cf_kind" toybox "$cf_toybox" pid $$ \
+    login_path "$cf_login_path" stamp "$cf_stamp" \
     agent "${SSH_CONNECTION:+${SSH_AUTH_SOCK:+yes}}"
 }
 
@@ -146,6 +160,13 @@ cf_serve() {
     shift
   done
   cf_ready
+  # This shell may have read ahead on stdin, so a call that came with the script needs another way in.
+  if [ -n "$cf_first_call" ]; then
+    set -- --first-call /dev/fd/3 "$@"
+    exec 3<<END
+$cf_first_call
+END
+  fi
   # The built-in toybox starts Codex through this script again.
   [ "$cf_kind" != codex-toys ] || { cf_choose_sqlite_home; cf_await_login; }
   # The controller enforces the time limits, so codex-toys gets the longest that Node allows.
@@ -158,10 +179,10 @@ cf_ready_for_script() {
   cf_ready
 }
 
-# Waits for a start line on stdin. If the link is lost first, nothing starts.
+# Waits for a start line on stdin, if $1 is `true`. If the link is lost first, nothing starts.
 cf_await_start() {
   cf_ready_for_script
-  read -r _ || exit
+  [ "$1" != true ] || read -r _ || exit
 }
 
 # Runs the arguments in a process group of their own, and exits with their status.
@@ -171,9 +192,9 @@ cf_in_own_group() {
 }
 
 # Runs the script $1, and kills its process group if a stop line comes on stdin. A lost link does not
-# stop the script. It needs no start line if $2 is `at-once`.
+# stop the script. $2 is for cf_await_start.
 cf_run() {
-  if [ "${2-}" = at-once ]; then cf_ready_for_script; else cf_await_start; fi
+  cf_await_start "$2"
   exec 3<&0 </dev/null
   # shellcheck disable=SC2016
   cf_in_own_group sh -c '({ read -r _ <&3 && trap "" TERM && kill -TERM -$$ && sleep 1 &&
@@ -182,7 +203,7 @@ cf_run() {
 
 # Prints its process group and hostname, and then runs the script $1 on the rest of stdin.
 cf_stream() {
-  cf_await_start
+  cf_await_start "$2"
   # shellcheck disable=SC2016
   cf_in_own_group sh -c 'echo "$$ $(uname -n 2>/dev/null)"; exec sh -c "$1"' sh "$1"
 }

@@ -4,6 +4,7 @@
 //! `CommandShell` open, or opens an `RpcSession` for typed calls to a toybox or Codex. Only this
 //! module knows how the releases of codex-toys differ.
 
+mod assumed;
 mod command_shell;
 mod connection;
 mod detach;
@@ -14,16 +15,20 @@ mod meter;
 mod peer;
 mod process;
 mod ready_shells;
+mod recall;
 mod report;
 mod rpc_session;
 mod script;
 mod startup;
 mod terminal;
 
+pub use self::assumed::toybox_changed;
 pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
 pub use self::detach::{require_detach, try_detach};
-pub use self::dialect::{STATE_FOLDERS, StateFiles, builtin_method_name, is_unknown_run};
+pub use self::dialect::{
+    STATE_FOLDERS, StateFiles, builtin_method_name, builtin_queue_folder, is_unknown_run,
+};
 pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
     sqlite_home_functions, turn_mark,

@@ -4,15 +4,19 @@ use std::collections::BTreeMap;
 
 use crate::protocol::{Fault, FaultCode, ToyboxKind, hint};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct LaunchFacts {
     /// The folder that the launch script entered, with links resolved.
     pub cwd: String,
     /// PATH, before the host's settings were applied.
     pub path: String,
+    /// PATH, as the login shell gave it.
+    pub login_path: String,
     /// `None` for a `toybox_command`, whose kind is known only from the handshake.
     pub kind: Option<ToyboxKind>,
     pub toybox: String,
+    /// Changes when the built-in toybox's file is replaced. It is empty unless the login is kept.
+    pub stamp: String,
     pub pid: Option<u32>,
     /// Whether the shell came through sshd and has a forwarded SSH agent.
     pub has_forwarded_agent: bool,
@@ -56,7 +60,9 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault>
             cwd: take("cwd"),
             path,
             kind: serde_json::from_value(take("kind").into()).ok(),
+            login_path: take("login_path"),
             toybox: take("toybox"),
+            stamp: take("stamp"),
             pid: take("pid").parse().ok(),
             has_forwarded_agent: take("agent") == "yes",
         }),
@@ -65,6 +71,9 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault>
             let hint = "create the folder on the host, or start a new job with another `cwd`; in \
                         --cwd, quote a ~ that is meant for the host";
             Err(Fault::new(FaultCode::CwdMissing, message).hint(hint))
+        }
+        "changed" => {
+            Err(Fault::new(FaultCode::StartFailed, format!("the toybox is now {subject}")))
         }
         "folder" => {
             Err(Fault::new(FaultCode::FolderMissing, format!("cannot enter the folder {subject}")))

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
+use super::assumed::toybox_changed;
 use super::dialect::{self, ToyboxDialect};
 use super::launch::app_server_args;
 use super::peer::{RpcPeer, parse_reply};
@@ -31,6 +32,8 @@ struct SessionState {
     kind: ToyboxKind,
     dialect: ToyboxDialect,
     initialize_reply: OnceLock<Value>,
+    /// For a session that was only assumed to exist: whether it does, once that is known.
+    verdict: Option<Arc<OnceLock<bool>>>,
 }
 
 /// Sends calls to Codex in a session that may not have finished its handshake, and returns the futures
@@ -77,8 +80,7 @@ impl RpcSession {
 
     /// The folder of the deferred queue, relative to the workspace's `.codex`.
     pub fn queue_folder(&self, mode: impl Display) -> String {
-        let queue = if self.0.dialect.is_workbench() { "dispatch" } else { "deferred" };
-        format!("{}/{mode}/{queue}", self.state_folder())
+        self.0.dialect.queue_folder(mode)
     }
 
     /// False for codex-toys 0.139, which drops the `effort` of a deferred turn.
@@ -154,7 +156,11 @@ impl RpcSession {
         if self.kind() == ToyboxKind::None || !is_implied {
             self.require(method)?;
         }
-        self.0.peer.call_with(&self.wire_name(method), params).await
+        self.0
+            .peer
+            .call_with(&self.wire_name(method), params)
+            .await
+            .map_err(|fault| self.explain(fault))
     }
 
     /// Calls Codex. The call is sent at once, even if the future is never awaited.
@@ -241,8 +247,14 @@ impl RpcSession {
             peer.send(rpc::request(None, "initialized", Value::Null));
             let dialect = ToyboxDialect::default();
             let initialize_reply = OnceLock::new();
-            let state =
-                SessionState { peer, facts, kind: ToyboxKind::None, dialect, initialize_reply };
+            let state = SessionState {
+                peer,
+                facts,
+                kind: ToyboxKind::None,
+                dialect,
+                initialize_reply,
+                verdict: None,
+            };
             let session = Self(Arc::new(state));
             let replies = first_calls(&session);
             let reply = reply.await?;
@@ -257,6 +269,18 @@ impl RpcSession {
             Some(greeting) = greeting => greeting,
             reply = peer.call::<Value>(ToyboxInitialize.as_ref(), params) => reply?,
         };
+        let session = Self::greeted(peer, facts, initialize_reply, None)?;
+        let replies = first_calls(&session);
+        Ok((session, replies))
+    }
+
+    /// A session with a toybox whose reply to `toybox.initialize` is known.
+    pub(super) fn greeted(
+        peer: RpcPeer,
+        facts: LaunchFacts,
+        initialize_reply: Value,
+        verdict: Option<Arc<OnceLock<bool>>>,
+    ) -> Result<Self, Fault> {
         let methods = initialize_reply["capabilities"]["toyboxMethods"].clone();
         let dialect = ToyboxDialect(parse_reply(ToyboxInitialize.as_ref(), methods)?);
         let server = &initialize_reply["serverInfo"];
@@ -268,9 +292,14 @@ impl RpcSession {
         }
         let kind = if builtin { ToyboxKind::Builtin } else { ToyboxKind::CodexToys };
         let initialize_reply = initialize_reply.into();
-        let session = Self(Arc::new(SessionState { peer, facts, kind, dialect, initialize_reply }));
-        let replies = first_calls(&session);
-        Ok((session, replies))
+        Ok(Self(Arc::new(SessionState { peer, facts, kind, dialect, initialize_reply, verdict })))
+    }
+
+    /// The fault to give for a failed call, which says so if the toybox was never started.
+    fn explain(&self, fault: Fault) -> Fault {
+        let is_refuted =
+            self.0.verdict.as_ref().is_some_and(|verdict| verdict.get() == Some(&false));
+        if is_refuted { toybox_changed() } else { fault }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::pin::Pin;
 
 use bytes::{Bytes, BytesMut};
-use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
@@ -37,7 +37,7 @@ enum ScriptInput {
     None { awaits_start: bool },
     Whole(Bytes),
     // The lock only makes a script `Sync`.
-    Stream(tokio::sync::Mutex<InputStream>),
+    Stream { stream: tokio::sync::Mutex<InputStream>, awaits_start: bool },
     Dialogue(tokio::sync::Mutex<InputStream>),
 }
 
@@ -87,7 +87,7 @@ impl ShellScript {
     /// Streams the script's stdin. Stopping the script then takes a second script, which kills it.
     #[must_use]
     pub fn input_stream(self, input: InputStream) -> Self {
-        Self { input: ScriptInput::Stream(input.into()), ..self }
+        Self { input: ScriptInput::Stream { stream: input.into(), awaits_start: true }, ..self }
     }
 
     /// Streams the stdin of a script that starts at once, which saves a round trip. Closing stdin is
@@ -108,12 +108,25 @@ impl ShellScript {
         Self { sink: Some(sink), ..self }
     }
 
+    /// Has the script start without a start line. Returns whether it would have waited for one.
+    pub(super) fn skip_start_line(&mut self) -> bool {
+        match &mut self.input {
+            ScriptInput::None { awaits_start } | ScriptInput::Stream { awaits_start, .. } => {
+                std::mem::take(awaits_start)
+            }
+            ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => false,
+        }
+    }
+
     pub(super) fn action(&self) -> LaunchAction<'_> {
         match self.input {
-            ScriptInput::None { awaits_start: true } => LaunchAction::Run(&self.text),
-            ScriptInput::None { awaits_start: false } => LaunchAction::RunAtOnce(&self.text),
+            ScriptInput::None { awaits_start } => {
+                LaunchAction::Run { text: &self.text, awaits_start }
+            }
             ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => LaunchAction::Feed(&self.text),
-            ScriptInput::Stream(_) => LaunchAction::Stream(&self.text),
+            ScriptInput::Stream { awaits_start, .. } => {
+                LaunchAction::Stream { text: &self.text, awaits_start }
+            }
         }
     }
 }
@@ -142,8 +155,30 @@ impl ScriptOutput {
 
 pub(super) type StdinPipe = Pin<Box<dyn AsyncWrite + Send>>;
 
+/// Waits for the launch script's report, and then drives the script. If `done` is closed first, it still
+/// waits for a while, since a script that has started without a start line must be stopped.
+pub(super) async fn drive_once_launched(
+    launched: BoxFuture<'static, Result<LaunchedShell, Fault>>,
+    script: ShellScript,
+    mut exit_observer: ExitObserver,
+    mut done: oneshot::Sender<Result<ScriptOutput, Fault>>,
+    run_on_same_host: impl FnOnce(ShellScript) -> BoxFuture<'static, ()>,
+) {
+    let launched = tokio::select! {
+        launched = launched => launched,
+        () = done.closed().then(|()| clock::sleep(EXIT_GRACE)) => return,
+    };
+    match launched {
+        Ok(shell) => drive(shell, script, exit_observer, done, run_on_same_host).await,
+        Err(fault) => {
+            exit_observer.has_seen_exit = fault.code != FaultCode::LinkLost;
+            let _ = done.send(Err(fault));
+        }
+    }
+}
+
 /// Feeds the script and collects its output until it exits. Stops it if `done` is closed first.
-pub(super) async fn drive(
+async fn drive(
     shell: LaunchedShell,
     script: ShellScript,
     mut exit_observer: ExitObserver,
@@ -152,7 +187,7 @@ pub(super) async fn drive(
 ) {
     let HostProcess { stdin, mut stdout, mut stderr, exit } = shell.process;
     let ShellScript { mut input, limit, sink, .. } = script;
-    let is_streamed = matches!(input, ScriptInput::Stream(_));
+    let is_streamed = matches!(input, ScriptInput::Stream { .. });
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
     let (overflow, overflowed) = oneshot::channel();
@@ -202,7 +237,7 @@ pub(super) async fn drive(
                 ScriptInput::None { .. } => drop(write(&mut stdin, b"stop\n").await),
                 ScriptInput::Whole(_) | ScriptInput::Dialogue(_) => stdin = None,
                 // Keep stdin open, so that the script does not mistake partial input for all of it.
-                ScriptInput::Stream(_) => {
+                ScriptInput::Stream { .. } => {
                     if let Ok(Some(group)) = group.await {
                         run_on_same_host(group.kill_script()).await;
                     }
@@ -233,7 +268,8 @@ pub(super) async fn drive(
 impl ScriptInput {
     /// Starts the script and writes its input. Returns only if the input cannot be read.
     async fn feed(&mut self, stdin: &mut Option<StdinPipe>) -> Fault {
-        let has_started = matches!(self, Self::Dialogue(_));
+        let has_started =
+            matches!(self, Self::Dialogue(_) | Self::Stream { awaits_start: false, .. });
         match self {
             Self::None { awaits_start: true } => drop(write(stdin, b"go\n").await),
             Self::None { awaits_start: false } => {}
@@ -241,7 +277,7 @@ impl ScriptInput {
                 write(stdin, bytes).await;
                 *stdin = None;
             }
-            Self::Stream(stream) | Self::Dialogue(stream) => {
+            Self::Stream { stream, .. } | Self::Dialogue(stream) => {
                 let mut is_open = has_started || write(stdin, b"go\n").await;
                 while is_open && let Some(chunk) = stream.get_mut().next().await {
                     match chunk {

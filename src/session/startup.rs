@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::process::{NOISE_LIMIT, masked_tail, read_more};
 use super::report::{self, LaunchFacts};
 use crate::protocol::{Fault, FaultCode};
-use crate::transport::{ConnectNotices, HostProcess, HostRoute, ProcessExit};
+use crate::transport::{ConnectNotices, HostLink, HostProcess, HostRoute, ProcessExit};
 
 /// A login that prints something and then stalls this long may be waiting for the user.
 const NOTICE_DELAY: Duration = Duration::from_secs(1);
@@ -28,6 +28,9 @@ pub(super) struct PendingLaunch {
     pub marker: String,
     /// Whether a shell on this host has answered before, so that silence means a dead link.
     pub has_answered_before: bool,
+    /// Whether the script goes on to do work that matters without waiting for us.
+    pub starts_work: bool,
+    pub link: HostLink,
 }
 
 enum StartupFailure {
@@ -42,7 +45,8 @@ pub(super) async fn start(
     limit: Duration,
     notices: ConnectNotices,
 ) -> Result<LaunchedShell, Fault> {
-    let PendingLaunch { mut process, script, marker, has_answered_before } = launch;
+    let PendingLaunch { mut process, script, marker, has_answered_before, starts_work, link } =
+        launch;
     let mut out = BytesMut::new();
     let mut err = BytesMut::new();
     let stderr_marker = format!("{marker}-stderr");
@@ -84,7 +88,7 @@ pub(super) async fn start(
         never = send => never,
         found = receive => found,
         never = notices.show_while_waiting(NOTICE_DELAY) => match never {},
-        () = crate::clock::sleep(limit) => Err(StartupFailure::Silent),
+        () = link.time_limit(limit) => Err(StartupFailure::Silent),
     };
     match found {
         Ok((facts, end)) => {
@@ -96,7 +100,13 @@ pub(super) async fn start(
         }
         Err(failure) => {
             let errors = masked_tail(&err);
+            // The script reports before it starts the work, so an exit with no report shows that it has not.
+            let may_have_started =
+                starts_work && !matches!(failure, StartupFailure::Ended(ProcessExit::Code(_)));
             let fault = match route {
+                _ if may_have_started => {
+                    Fault::new(FaultCode::LinkLost, explain_login(failure, limit).message)
+                }
                 HostRoute::Command(_) => explain_command(failure, limit, &errors),
                 // A session that was opened ahead of need shows only now that its link is dead.
                 HostRoute::Ssh(_)

@@ -8,9 +8,14 @@ pub mod ssh;
 use std::pin::Pin;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures::StreamExt;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, duplex};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::io::StreamReader;
+use tracing::Instrument;
 
 pub use self::notices::{ConnectNotices, NoticeRegistry, NoticeSink};
 use crate::protocol::Fault;
@@ -25,16 +30,20 @@ pub enum HostRoute {
 }
 
 impl HostRoute {
-    /// Fails only with a code whose status is `unreachable`.
+    /// Fails only with a code whose status is `unreachable`. An SSH login is kept for `persist`.
     pub async fn connect(
         &self,
         client: &ssh::SshClient,
         timeout: Duration,
+        persist: Duration,
     ) -> Result<HostLink, Fault> {
         Ok(match self {
             Self::Local => HostLink::Child(Vec::new()),
             Self::Command(words) => HostLink::Child(words.clone()),
-            Self::Ssh(target) => HostLink::Ssh(client.connect(target, timeout).await?),
+            Self::Ssh(target) => match client.connect_and_keep(target, timeout, persist).await? {
+                Some(connection) => HostLink::Kept(connection),
+                None => HostLink::Ssh(client.connect(target, timeout).await?),
+            },
         })
     }
 
@@ -54,6 +63,8 @@ pub enum HostLink {
     /// A child process: these words, then `sh`.
     Child(Vec<String>),
     Ssh(ssh::SshConnection),
+    /// A login that the helper holds.
+    Kept(ssh::KeptConnection),
 }
 
 impl HostLink {
@@ -62,11 +73,31 @@ impl HostLink {
         match self {
             Self::Child(prefix) => child::spawn(prefix),
             Self::Ssh(connection) => connection.exec("sh").await,
+            Self::Kept(connection) => connection.shell().await,
         }
     }
 
     pub fn is_closed(&self) -> bool {
-        matches!(self, Self::Ssh(connection) if connection.is_closed())
+        match self {
+            Self::Child(_) => false,
+            Self::Ssh(connection) => connection.is_closed(),
+            Self::Kept(connection) => connection.is_closed(),
+        }
+    }
+
+    pub fn kept(&self) -> Option<&ssh::KeptConnection> {
+        if let Self::Kept(connection) = self { Some(connection) } else { None }
+    }
+
+    /// Ends after `limit`. It starts over once if a kept login has had to be replaced, which has a limit
+    /// of its own and may wait for the user.
+    pub async fn time_limit(&self, limit: Duration) {
+        crate::clock::sleep(limit).await;
+        if let Self::Kept(connection) = self
+            && connection.await_replacement().await
+        {
+            crate::clock::sleep(limit).await;
+        }
     }
 }
 
@@ -82,7 +113,56 @@ pub struct HostProcess {
     pub exit: BoxFuture<'static, ProcessExit>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
+/// The other ends of a [`HostProcess`]'s streams.
+pub struct ProcessPipes {
+    pub input: DuplexStream,
+    /// Packets are passed on as they are, so an idle session has no buffer for them.
+    pub output: mpsc::Sender<Bytes>,
+    pub errors: DuplexStream,
+}
+
+/// Small, since a pipe keeps its largest size and a fleet has thousands.
+const PIPE_BYTES: usize = 8 * 1024;
+/// Two of sshd's largest packets. Only a process that is sent this much at once makes its pipe so large.
+const INPUT_BYTES: usize = 64 * 1024;
+
+impl HostProcess {
+    /// A process whose streams a task serves, until it returns the exit or the process is abandoned.
+    pub fn piped<F>(serve: impl FnOnce(ProcessPipes) -> F) -> Self
+    where
+        F: Future<Output = ProcessExit> + Send + 'static,
+    {
+        let (mut ended, exit) = oneshot::channel();
+        let (process, pipes) = Self::with_pipes(exit);
+        let serving = Box::pin(serve(pipes).in_current_span());
+        tokio::spawn(async move {
+            let exit = tokio::select! {
+                exit = serving => exit,
+                () = ended.closed() => return,
+            };
+            let _ = ended.send(exit);
+        });
+        process
+    }
+
+    fn with_pipes(exit: oneshot::Receiver<ProcessExit>) -> (Self, ProcessPipes) {
+        let (stdin, input) = duplex(INPUT_BYTES);
+        let (output, mut packets) = mpsc::channel::<Bytes>(1);
+        let stdout = futures::stream::poll_fn(move |context| packets.poll_recv(context));
+        let stdout = StreamReader::new(stdout.map(std::io::Result::Ok));
+        let (stderr, errors) = duplex(PIPE_BYTES);
+        let exit = async { exit.await.unwrap_or(ProcessExit::Lost("the client stopped".into())) };
+        let process = Self {
+            stdin: Box::pin(stdin),
+            stdout: Box::pin(stdout),
+            stderr: Box::pin(stderr),
+            exit: Box::pin(exit),
+        };
+        (process, ProcessPipes { input, output, errors })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 pub enum ProcessExit {
     #[strum(to_string = "exited with status {0}")]
     Code(i32),

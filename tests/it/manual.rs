@@ -34,7 +34,8 @@ fn pages() -> Vec<PathBuf> {
 /// The fleet of the examples: `gpu01` to `gpu03`, each with a project and a remote, and a laptop that
 /// has Codex and a clone.
 fn example_fleet(toybox: InstalledToybox) -> TestFleet {
-    let fleet = TestFleet::start(3, toybox);
+    let fleet =
+        testbed::FleetBuilder::new(testbed::TransportKind::Ssh, toybox).hosts(3).warm().start();
     let laptop = &fleet.controller;
     let mut aliases = String::new();
     for (number, host) in (1..).zip(fleet.hosts.iter()) {

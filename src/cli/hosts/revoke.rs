@@ -1,11 +1,13 @@
 //! `hosts revoke`: disables one host in the inventory, and then stops its turns and deferred runs.
 
+use crate::cli::connections::disconnect;
 use crate::cli::output::{EntryText, ResultPresentation};
 use crate::cli::{CommandContext, CommandResult, usage_error};
 use crate::fleet::Fleet;
 use crate::fleet::job::{ClearedHost, LiveTasks};
 use crate::inventory::{self, HostName, HostSelection};
 use crate::text::pluralize;
+use crate::transport::HostRoute;
 
 /// Mark a host disabled in the inventory, and stop the work that codex-fleet runs on it
 #[derive(clap::Args)]
@@ -50,8 +52,13 @@ impl HostsRevokeArgs {
             }
             EntryText::stdout(text)
         });
+        let route = host.route.clone();
         let clear =
             async |fleet: Fleet| context.jobs(fleet)?.clear_host(host, inventory, live).await;
-        context.run_and_print(show, clear).await
+        let cleared = context.run_and_print(show, clear).await;
+        if let HostRoute::Ssh(target) = route {
+            disconnect(context, Some(vec![target])).await?;
+        }
+        cleared
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use serde_json::json;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -13,7 +14,7 @@ use super::QueueResult;
 use crate::fleet::WorkContext;
 use crate::inventory::{Host, HostName};
 use crate::journal::QueueCursor;
-use crate::ops::deferred::{QueueClient, QueueIdentity, unique_name};
+use crate::ops::deferred::{QueueClient, QueueIdentity, QueueVisit, unique_name};
 use crate::protocol::deferred::QueueMode;
 use crate::protocol::{Fault, Outcome, Status, digest};
 use crate::session::HostConnection;
@@ -80,19 +81,24 @@ impl QueueDedup {
         }
         let host = context.host.clone();
         let identifies = self.purpose != QueuePurpose::Read || self.token.is_some();
-        if identifies {
-            connection.connect().await?;
-            connection.expect_launches(2);
-        }
-        let queue = QueueClient::open(connection, self.mode).await?;
+        let expects_builtin = identifies && connection.had_builtin_toybox().await?;
+        connection.expect_launches(if identifies { 2 } else { 0 });
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
+        let mut visit =
+            QueueVisit { creates_folder: creates, token: self.token.as_deref(), ticket: &ticket };
+        // Knowing the queue's folder, we need not wait for the toybox before we look there.
+        let early =
+            expects_builtin.then(|| Box::pin(visit.identify_builtin(&connection, self.mode)));
+        let opening = Box::pin(QueueClient::open(connection.clone(), self.mode));
+        let (queue, early) = tokio::join!(opening, OptionFuture::from(early));
+        let queue = queue?;
         // codex-toys creates the folder as it collects, but the journal needs its id first.
-        let creates_folder =
-            creates || (self.purpose == QueuePurpose::Collect && !queue.is_builtin());
-        let QueueIdentity { id, first } = match identifies {
-            true => queue.identify(creates_folder, self.token.as_deref(), &ticket).await?,
-            false => QueueIdentity::default(),
+        visit.creates_folder |= self.purpose == QueuePurpose::Collect && !queue.is_builtin();
+        let QueueIdentity { id, first } = match early.filter(|_| queue.is_builtin()) {
+            Some(identity) => identity?,
+            None if identifies => queue.identify(visit).await?,
+            None => QueueIdentity::default(),
         };
         let other = first.filter(|first| *first != ticket);
         if let Some(first) = other.and_then(|other| self.first_outcomes.get(&other)) {

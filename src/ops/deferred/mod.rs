@@ -26,7 +26,8 @@ use crate::protocol::{
     Fault, FaultCode, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint,
 };
 use crate::session::{
-    HostConnection, LaunchFolder, RpcSession, ShellScript, is_unknown_run, minify_shell,
+    HostConnection, LaunchFolder, RpcSession, ShellScript, builtin_queue_folder, is_unknown_run,
+    minify_shell,
 };
 use crate::text::{pluralize, quote, quote_all};
 use crate::turn::delegated::STATE_FUNCTIONS;
@@ -40,6 +41,15 @@ pub struct QueueClient {
     connection: HostConnection,
     session: RpcSession,
     mode: QueueMode,
+}
+
+/// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another
+/// is there. Nothing else tells a shared workspace from a copy, such as on a cloned disk.
+#[derive(Clone, Copy)]
+pub struct QueueVisit<'a> {
+    pub creates_folder: bool,
+    pub token: Option<&'a str>,
+    pub ticket: &'a str,
 }
 
 /// What the queue's own folder says about the queue. Both fields are `None` if there is no folder.
@@ -71,21 +81,8 @@ impl QueueClient {
         self.session.kind() == ToyboxKind::Builtin
     }
 
-    /// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another
-    /// is there. Nothing else tells a shared workspace from a copy, such as on a cloned disk.
-    pub async fn identify(
-        &self,
-        creates_folder: bool,
-        token: Option<&str>,
-        ticket: &str,
-    ) -> Result<QueueIdentity, Fault> {
-        let missing = if creates_folder { "make" } else { "keep" };
-        let call =
-            ["op_identify", missing, &unique_name("queue"), token.unwrap_or_default(), ticket];
-        let output = self.connection.run(self.script(&call).at_once()).await?;
-        let text = output.text();
-        let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
-        Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
+    pub async fn identify(&self, visit: QueueVisit<'_>) -> Result<QueueIdentity, Fault> {
+        visit.identify(&self.connection, &self.folder()).await
     }
 
     pub async fn read(&self, id: &str, include_output: bool) -> Result<DeferredRun, Fault> {
@@ -189,10 +186,39 @@ impl QueueClient {
     }
 
     fn script_text(&self, call: &[&str]) -> String {
-        let folder = self.folder();
-        let functions = minify_shell(STATE_FUNCTIONS) + &minify_shell(include_str!("queue.sh"));
-        format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(&folder), quote_all(call))
+        queue_script(&self.folder(), call)
     }
+}
+
+impl QueueVisit<'_> {
+    /// As [`QueueClient::identify`], for a host that is expected to have the built-in toybox.
+    pub async fn identify_builtin(
+        self,
+        connection: &HostConnection,
+        mode: QueueMode,
+    ) -> Result<QueueIdentity, Fault> {
+        self.identify(connection, &builtin_queue_folder(mode)).await
+    }
+
+    async fn identify(
+        self,
+        connection: &HostConnection,
+        folder: &str,
+    ) -> Result<QueueIdentity, Fault> {
+        let missing = if self.creates_folder { "make" } else { "keep" };
+        let token = self.token.unwrap_or_default();
+        let call = ["op_identify", missing, &unique_name("queue"), token, self.ticket];
+        let script = ShellScript::raw_shell(queue_script(folder, &call)).at_once();
+        let output = connection.run(script).await?;
+        let text = output.text();
+        let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
+        Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
+    }
+}
+
+fn queue_script(folder: &str, call: &[&str]) -> String {
+    let functions = minify_shell(STATE_FUNCTIONS) + &minify_shell(include_str!("queue.sh"));
+    format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(folder), quote_all(call))
 }
 
 /// Makes `reply` a host's outcome, which is a failure if there are any `faults`.

@@ -3,6 +3,7 @@
 
 use russh::keys::{Algorithm, HashAlg};
 use russh::{AlgorithmKind, Preferred, cipher, compression, kex, mac};
+use serde::{Deserialize, Serialize};
 
 use super::pattern;
 
@@ -25,10 +26,10 @@ pub const KEYS: &str = "ssh-ed25519-cert-v01@openssh.com,ecdsa-sha2-nistp256-cer
 pub const RSA_HASHES: [Option<HashAlg>; 3] = [Some(HashAlg::Sha512), Some(HashAlg::Sha256), None];
 
 /// Algorithm names joined by commas, in order of preference.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AlgorithmList(String);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AlgorithmSettings {
     pub kex: AlgorithmList,
     pub ciphers: AlgorithmList,

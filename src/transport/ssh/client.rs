@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 
+use super::config::HopOptions;
 use super::connection::SshConnection;
 use super::connector::HopConnector;
 use super::failure::ConnectFailure;
+use super::helper::{HelperClient, KeptConnection};
 use super::timer::ConnectTimer;
 use super::{NewHostKey, SshClientSettings, SshTarget};
 use crate::protocol::Fault;
@@ -20,6 +22,7 @@ const DESCRIBE_LIMIT: Duration = Duration::from_secs(15);
 #[derive(Clone)]
 pub struct SshClient {
     connector: Arc<HopConnector>,
+    helper: Option<Arc<HelperClient>>,
     /// For each target whose latest connection used the system's `ssh`, the text that says why.
     fallbacks: Arc<DashMap<SshTarget, String>>,
     has_forwarded_agent: Arc<AtomicBool>,
@@ -27,8 +30,12 @@ pub struct SshClient {
 
 impl SshClient {
     pub fn new(settings: SshClientSettings) -> Self {
+        let notices = settings.notices.clone();
+        let helper = settings.helper.clone();
         let connector = Arc::new(HopConnector::new(settings));
-        Self { connector, fallbacks: Arc::default(), has_forwarded_agent: Arc::default() }
+        let helper =
+            helper.map(|helper| Arc::new(HelperClient::new(helper, connector.clone(), notices)));
+        Self { connector, helper, fallbacks: Arc::default(), has_forwarded_agent: Arc::default() }
     }
 
     /// `user@address:port`, and `via …` for a jump or proxy, once ssh_config has been applied. After
@@ -42,7 +49,7 @@ impl SshClient {
         })
     }
 
-    /// `timeout` applies to each hop separately. Zero means no limit.
+    /// Logs in from this process. `timeout` applies to each hop separately. Zero means no limit.
     pub async fn connect(
         &self,
         target: &SshTarget,
@@ -54,13 +61,34 @@ impl SshClient {
             self.connector.log_in(&options, &timer, None).await
         };
         let hop = Box::pin(timer.run(log_in)).await?;
-        match hop.fallback() {
-            Some(fallback) => drop(self.fallbacks.insert(target.clone(), fallback)),
-            None => drop(self.fallbacks.remove(target)),
+        self.note_login(hop.options(), hop.fallback());
+        Ok(SshConnection::new(self.connector.clone(), timeout, hop))
+    }
+
+    /// Gets a login from the helper, which then keeps it for `persist`. `None` if it cannot be kept.
+    pub async fn connect_and_keep(
+        &self,
+        target: &SshTarget,
+        timeout: Duration,
+        persist: Duration,
+    ) -> Result<Option<KeptConnection>, Fault> {
+        let Some(helper) = self.helper.as_ref().filter(|_| !persist.is_zero()) else {
+            return Ok(None);
+        };
+        let timer = ConnectTimer::new(timeout);
+        let options = Box::pin(timer.run(self.connector.resolver.resolve(target, &timer))).await?;
+        let kept = Box::pin(KeptConnection::open(helper, &options, timeout, persist)).await;
+        let Some(connection) = kept.transpose()? else { return Ok(None) };
+        self.note_login(&options, connection.fallback());
+        Ok(Some(connection))
+    }
+
+    fn note_login(&self, options: &HopOptions, fallback: Option<String>) {
+        match fallback {
+            Some(fallback) => drop(self.fallbacks.insert(options.target.clone(), fallback)),
+            None => drop(self.fallbacks.remove(&options.target)),
         }
-        self.has_forwarded_agent.fetch_or(hop.options().forward_agent.is_some(), Ordering::Relaxed);
-        let connector = self.connector.clone();
-        Ok(SshConnection { connector, timeout, first: hop, extra_logins: Arc::default() })
+        self.has_forwarded_agent.fetch_or(options.forward_agent.is_some(), Ordering::Relaxed);
     }
 
     /// Returns the first key on the route to `target` that known_hosts lacks, if there is one. It

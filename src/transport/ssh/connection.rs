@@ -15,14 +15,22 @@ use crate::transport::HostProcess;
 /// A login on a host. Clones share it, and it ends when all clones and processes are gone.
 #[derive(Clone)]
 pub struct SshConnection {
-    pub(super) connector: Arc<HopConnector>,
+    connector: Arc<HopConnector>,
     pub(super) timeout: Duration,
-    pub(super) first: HopConnection,
+    first: HopConnection,
     /// Opened when sshd's MaxSessions allowed no more sessions on the earlier logins.
-    pub(super) extra_logins: Arc<Mutex<Vec<HopConnection>>>,
+    extra_logins: Arc<Mutex<Vec<HopConnection>>>,
 }
 
 impl SshConnection {
+    pub(super) fn new(
+        connector: Arc<HopConnector>,
+        timeout: Duration,
+        first: HopConnection,
+    ) -> Self {
+        Self { connector, timeout, first, extra_logins: Arc::default() }
+    }
+
     /// Runs `command` in the account's shell. After an error, nothing has started.
     pub async fn exec(&self, command: &str) -> Result<HostProcess, Fault> {
         let options = self.first.options();

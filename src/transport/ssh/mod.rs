@@ -3,7 +3,8 @@
 //! `config` applies ssh_config to a target, and `connector` logs in to each `hop` on its route.
 //! With the native client, `trust` checks the host's key and `auth` sends the user's credentials.
 //! `system` runs the system's `ssh` when the native client cannot log in. `gate`, `penalties` and
-//! `retry` keep failed attempts from getting this machine blocked.
+//! `retry` keep failed attempts from getting this machine blocked. `helper` keeps logins between
+//! commands.
 
 mod algorithms;
 mod askpass;
@@ -16,6 +17,7 @@ mod failure;
 mod faults;
 mod file_cache;
 mod gate;
+mod helper;
 mod hop;
 mod known_hosts;
 mod new_key;
@@ -37,6 +39,7 @@ use std::sync::Arc;
 pub use client::SshClient;
 pub use config::tree;
 pub use connection::SshConnection;
+pub use helper::{HelperSettings, KeptConnection, disconnect, serve as serve_as_helper};
 pub use new_key::NewHostKey;
 pub use system::THROUGH_SSH;
 pub use target::{SshConfigSource, SshTarget, is_ipv6};
@@ -54,6 +57,8 @@ pub struct SshClientSettings {
     pub notices: Option<NoticeSink>,
     /// Where to save what failed connections showed about each sshd, for later commands.
     pub state_folder: Option<PathBuf>,
+    /// Without it, no login outlasts this process.
+    pub helper: Option<HelperSettings>,
 }
 
 type ControllerEnv = BTreeMap<String, String>;
@@ -64,7 +69,7 @@ pub trait QuestionAsker: Send + Sync {
     fn ask(&self, question: &str, echo: AnswerEcho) -> Option<String>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum AnswerEcho {
     Shown,
     Hidden,

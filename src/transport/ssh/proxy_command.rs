@@ -4,6 +4,9 @@ use tokio::process::Command;
 
 use super::ControllerEnv;
 
+/// In the helper, this variable names the folder of the command for which it logs in.
+pub const FOLDER_VARIABLE: &str = "CODEX_FLEET_COMMAND_FOLDER";
+
 /// Runs a ProxyCommand in the user's shell, as `ssh` does.
 pub fn in_shell(command_line: &str, env: &ControllerEnv) -> Command {
     let shell = env.get("SHELL").filter(|shell| !shell.is_empty());
@@ -11,7 +14,15 @@ pub fn in_shell(command_line: &str, env: &ControllerEnv) -> Command {
     let unquieted = without_quiet(command_line);
     let script = format!("exec {}", unquieted.as_deref().unwrap_or(command_line));
     command.args(["-c", &script]).env_clear().envs(env);
+    enter_folder(&mut command, env);
     command
+}
+
+/// Has a ProxyCommand start in the folder of the user's command, as it would under `ssh`.
+pub fn enter_folder(command: &mut Command, env: &ControllerEnv) {
+    if let Some(folder) = env.get(FOLDER_VARIABLE) {
+        command.current_dir(folder).env_remove(FOLDER_VARIABLE);
+    }
 }
 
 /// If the command is an `ssh`, the same command with `-q` and `LogLevel` overridden. A quiet `ssh`

@@ -39,8 +39,12 @@ impl LoginQuestions {
         Self { prompter, terminal: Arc::default(), passwords: Arc::default() }
     }
 
+    pub fn has_prompter(&self) -> bool {
+        self.prompter.is_some()
+    }
+
     pub fn can_ask(&self, options: &HopOptions) -> bool {
-        self.prompter.is_some() && !options.batch_mode
+        self.has_prompter() && !options.batch_mode
     }
 
     pub async fn ask(

@@ -10,6 +10,7 @@ mod process;
 mod routes;
 mod trust;
 mod waiting;
+mod warm;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

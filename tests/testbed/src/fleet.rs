@@ -6,7 +6,7 @@ use std::process::Command;
 
 use toml::{Table, Value};
 
-use crate::host::{HostSet, PERSIST_VARIABLE, TestHost};
+use crate::host::{HostSet, TestHost};
 use crate::model::Model;
 use crate::paths::{self, quote};
 use crate::process::LiveProcess;
@@ -104,7 +104,7 @@ impl TestFleet {
         self.controller.command(paths::codex_fleet())
     }
 
-    /// A second controller that can reach the fleet, with its own journal.
+    /// A second controller that can reach the fleet, with its own journal. It keeps no connections.
     pub fn another_controller(&self) -> HostSet {
         let laptop = HostSet::named(["laptop".into()]);
         self.configure_controller(&laptop[0]);
@@ -148,19 +148,29 @@ impl TestFleet {
         processes
     }
 
-    /// Asserts that every process on the hosts ends by itself.
+    /// Asserts that every process on the hosts ends by itself, once the kept connections are closed.
     #[track_caller]
     pub fn wait_until_idle(&self) {
-        let idle = crate::wait::poll(|| self.processes().is_empty());
+        let keeps_connections = self.is_warm && self.sshd.is_some();
+        if keeps_connections {
+            FinishedCommand::of(self.bare_command().arg("disconnect"));
+        }
+        let idle = crate::wait::poll(|| {
+            // `disconnect` cannot reach a spare whose link was lost, or whose turn has ended since.
+            let has_spare = |host: &&TestHost| {
+                host.processes().iter().any(|process| process.command.contains("toybox spare"))
+            };
+            for host in self.hosts.iter().filter(|_| keeps_connections).filter(has_spare) {
+                host.sh("rm -f .local/state/codex-fleet/spares/*");
+            }
+            self.processes().is_empty()
+        });
         assert!(idle, "processes were left: {:#?}", self.processes());
     }
 
     pub(crate) fn configure_controller(&self, controller: &TestHost) {
         controller.set_env("XDG_CONFIG_HOME", controller.home.join(".config"));
         controller.set_env("XDG_STATE_HOME", controller.home.join(".local/state"));
-        if self.is_warm {
-            controller.set_env(PERSIST_VARIABLE, "");
-        }
         let include = self.sshd.as_ref().map(|sshd| format!("Include {:?}\n", sshd.ssh_config));
         let config = controller.write(".ssh/config", include.unwrap_or_default());
         // OpenSSH finds ~/.ssh from the account and ignores HOME, so wrap it with -F. A later -F

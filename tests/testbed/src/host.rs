@@ -90,6 +90,10 @@ impl TestHost {
     pub(crate) fn add_to_entry(&self, line: &str) {
         let mut file = std::fs::File::options().append(true).open(self.env_file()).unwrap();
         file.write_all(format!("{line}\n").as_bytes()).unwrap();
+        // The script stands for a file of the login, whose change a waiting shell notices.
+        if self.home.join(".local/state/codex-fleet/tickets").exists() {
+            self.write(".pam_environment", "");
+        }
     }
 
     /// Makes `fish`, `tcsh` or `dash` the login shell in place of `bash`. To add a banner or nvm's

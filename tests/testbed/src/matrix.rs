@@ -5,7 +5,8 @@
 /// each way of calling tools, each on a different kind of host.
 ///
 /// The two later codex-toys releases run over SSH only, since no dialect depends on the transport. The
-/// controller is itself a toybox, so `local` is never combined with `none`.
+/// controller is itself a toybox, so `local` is never combined with `none`. Only `ssh_builtin`
+/// keeps connections between commands, as users do by default.
 ///
 /// ```no_run
 /// testbed::matrix!(all: preflight_passes);
@@ -32,11 +33,11 @@ macro_rules! matrix {
     };
     (@ssh $test:ident) => {
         $crate::matrix!(@case $test ssh_none Ssh None);
-        $crate::matrix!(@case $test ssh_builtin Ssh Builtin);
+        $crate::matrix!(@warm $test);
         $crate::matrix!(@toys $test);
     };
     (@builtin $test:ident) => {
-        $crate::matrix!(@case $test ssh_builtin Ssh Builtin);
+        $crate::matrix!(@warm $test);
         $crate::matrix!(@case $test connect_builtin Connect Builtin);
         $crate::matrix!(@case $test local_builtin Local Builtin);
     };
@@ -57,6 +58,13 @@ macro_rules! matrix {
         fn old_codex_builtin() {
             let setup = $crate::FleetBuilder::new($crate::TransportKind::Ssh, $crate::InstalledToybox::Builtin);
             super::$test(setup.codex($crate::OLD_CODEX));
+        }
+    };
+    (@warm $test:ident) => {
+        #[test]
+        fn ssh_builtin() {
+            let setup = $crate::FleetBuilder::new($crate::TransportKind::Ssh, $crate::InstalledToybox::Builtin);
+            super::$test(setup.warm());
         }
     };
     (@case $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {

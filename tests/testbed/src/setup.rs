@@ -4,7 +4,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use crate::fleet::{InstalledToybox, TestFleet, TransportKind};
-use crate::host::{HostSet, TestHost};
+use crate::host::{HostSet, PERSIST_VARIABLE, TestHost};
 use crate::model::Model;
 use crate::paths::{self, CODEX};
 use crate::relay::Relay;
@@ -103,6 +103,9 @@ impl FleetBuilder {
             model,
         };
         fleet.configure_controller(&fleet.controller);
+        if fleet.is_warm {
+            fleet.controller.set_env(PERSIST_VARIABLE, "");
+        }
         fleet.write_inventory();
         fleet
     }

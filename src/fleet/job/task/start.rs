@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
 
-use super::ActiveTask;
 use super::follow::follow_task;
 use super::record_client::RecordClient;
 use super::stop::stop;
+use super::{ActiveTask, CommandRole};
 use crate::fleet::job::{FollowUntil, plan_limit};
 use crate::fleet::run::FinishedWork;
 use crate::journal::{ExecutorKind, JournalTurn, TaskEvent, TaskPlacement, TaskState};
 use crate::protocol::runner::{RunnerStart, RunnerTarget};
 use crate::protocol::{Fault, FaultCode, LimitAction, Outcome, ToyboxMethod};
+use crate::session::toybox_changed;
 use crate::turn::LONGEST_PAUSE;
 use crate::workspace::CacheHolder;
 
@@ -95,7 +96,13 @@ async fn handle_interruption(task: &mut ActiveTask, was_to_send: bool) {
 }
 
 async fn start(task: &mut ActiveTask) {
-    let Err(fault) = try_start(task).await else { return };
+    let mut started = try_start(task).await;
+    if started.as_ref().is_err_and(|fault| *fault == toybox_changed()) {
+        task.turn.apply(TaskEvent::Withdrawn { is_id_spent: false });
+        task.role = CommandRole::Observer;
+        started = try_start(task).await;
+    }
+    let Err(fault) = started else { return };
     let event = match fault.code {
         _ if !task.turn.was_sent() => return fail_unsent(task, fault).await,
         FaultCode::LinkLost => TaskEvent::ContactLost(fault),

@@ -135,7 +135,7 @@ impl UserCredentials {
         options: &HopOptions,
         timer: &ConnectTimer,
     ) -> Option<String> {
-        if let Some(option) = options.ssh_only_login {
+        if let Some(option) = &options.ssh_only_login {
             return Some(format!("ssh_config sets {option}"));
         }
         if !options.methods().contains(&russh::MethodKind::PublicKey) {

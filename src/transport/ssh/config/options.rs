@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use russh::MethodKind;
+use serde::{Deserialize, Serialize};
 
 use super::tokens::TokenValues;
 use super::{ResolvedConfig, SshConfigLine};
@@ -34,7 +35,7 @@ const SSH_ONLY_OPTIONS: [(&str, &[&str]); 7] = [
     ("RefuseConnection", &[]),
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HopOptions {
     /// The destination as the user gave it.
     pub target: SshTarget,
@@ -67,7 +68,7 @@ pub struct HopOptions {
     /// Whether the agent is one that was itself forwarded to this machine.
     pub agent_is_forwarded: bool,
     /// An option that turns on a way of logging in that only `ssh` has.
-    pub ssh_only_login: Option<&'static str>,
+    pub ssh_only_login: Option<String>,
     pub allows_kerberos: bool,
     pub uses_keychain: bool,
     pub batch_mode: bool,
@@ -80,30 +81,30 @@ pub struct HopOptions {
     pub control_path: Option<PathBuf>,
     pub ssh_only_settings: Vec<SshConfigLine>,
     /// Settings that we must pass to the system's `ssh` to override this host's ssh_config.
-    pub ssh_overrides: Vec<&'static str>,
+    pub ssh_overrides: Vec<String>,
 }
 
 /// What a connection is for. `Match sessiontype` can give each role its own settings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum HopRole {
     Target,
     Jump,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum HopProxy {
     Jump(Arc<HopOptions>),
     Command(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum AddressFamily {
     Any,
     V4,
     V6,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum NewKeyPolicy {
     Refuse,
     Accept,
@@ -224,7 +225,8 @@ impl HopOptions {
             ssh_only_login: match resolved.get("pkcs11provider") {
                 Some(provider) if !provider.eq_ignore_ascii_case("none") => Some("PKCS11Provider"),
                 _ => flag("hostbasedauthentication")?.then_some("HostbasedAuthentication"),
-            },
+            }
+            .map(str::to_owned),
             allows_kerberos: flag("gssapiauthentication")?
                 && method_order.is_none_or(|order| order.contains("gssapi")),
             uses_keychain: false,
@@ -334,7 +336,7 @@ fn ssh_only_settings(resolved: &ResolvedConfig) -> Vec<SshConfigLine> {
     settings
 }
 
-fn ssh_overrides(resolved: &ResolvedConfig, role: HopRole) -> Vec<&'static str> {
+fn ssh_overrides(resolved: &ResolvedConfig, role: HopRole) -> Vec<String> {
     let is_set = |key, value| resolved.get(key) == Some(value);
     // Before 8.4, `ssh` cannot be made to send us its questions, and would wait for the terminal.
     let cannot_relay = resolved.release.is_some_and(|release| release < (8, 4));
@@ -344,7 +346,11 @@ fn ssh_overrides(resolved: &ResolvedConfig, role: HopRole) -> Vec<&'static str> 
         (is_set("forkafterauthentication", "yes"), "ForkAfterAuthentication=no"),
         (cannot_relay, "BatchMode=yes"),
     ];
-    overrides.into_iter().filter(|(applies, _)| *applies).map(|(_, setting)| setting).collect()
+    overrides
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, setting)| setting.into())
+        .collect()
 }
 
 /// Under `ControlMaster yes` or `ask`, `ssh` uses no master but its own.

@@ -19,7 +19,7 @@ pub struct ResolvedConfig {
     pub expanded: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct SshConfigLine {
     /// In lower case.
     pub key: String,

@@ -137,8 +137,22 @@ impl HopConnector {
         }
     }
 
+    /// Whether the native client has, or has tried to get, a login on this jump host.
+    pub fn has_tried_jump_host(&self, options: &Arc<HopOptions>) -> bool {
+        self.jump_hosts.0.contains_key(&(options.clone(), ClientKind::Native))
+    }
+
+    /// Gives the hosts behind a jump host a login that was made for an earlier command.
+    pub fn adopt_jump_host(&self, login: HopConnection) {
+        let for_ssh = matches!(login, HopConnection::System(_)).then_some(ClientKind::SystemSsh);
+        for client in for_ssh.into_iter().chain([ClientKind::Native]) {
+            let open = || Arc::new(Mutex::new(Some(JumpState::Open(login.clone()))));
+            self.jump_hosts.0.entry((login.options().clone(), client)).or_insert_with(open);
+        }
+    }
+
     /// Checks each key on the route again, since known_hosts can change while a connection is open.
-    fn still_trusts(&self, hop: &HopConnection) -> bool {
+    pub fn still_trusts(&self, hop: &HopConnection) -> bool {
         match hop {
             HopConnection::Native(connection) => {
                 let listing = self.trust.listing(&connection.options);

@@ -21,6 +21,7 @@ use super::failure::{ConnectFailure, ConnectResult};
 use super::gate::{AttemptGate, AttemptKind, on_delay};
 use super::hop::{HopConnection, NativeConnection};
 use super::penalties::SshdRegistry;
+use super::questions::LoginQuestions;
 use super::retry::HandshakeLimiter;
 use super::state_store::{SshdStateStore, StateEntry};
 use super::system;
@@ -39,7 +40,7 @@ const LOGIN_LOCK_LIMIT: Duration = Duration::from_secs(3);
 
 /// The state that all connections of one client share.
 pub struct HopConnector {
-    env: Arc<ControllerEnv>,
+    pub(super) env: Arc<ControllerEnv>,
     pub(super) resolver: ConfigResolver,
     pub(super) trust: HostKeyStore,
     credentials: UserCredentials,
@@ -78,6 +79,10 @@ impl HopConnector {
             state_store,
             env,
         }
+    }
+
+    pub(super) fn questions(&self) -> &LoginQuestions {
+        &self.credentials.questions
     }
 
     /// The time limit for one hop. It also shows the hop's notices while we wait.

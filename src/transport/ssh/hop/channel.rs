@@ -4,33 +4,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures::StreamExt;
 use russh::client::Msg;
 use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, Sig};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{mpsc, oneshot};
-use tokio_util::io::StreamReader;
 
 use super::NativeConnection;
-use crate::transport::{HostProcess, ProcessExit};
-
-/// Small, since a pipe keeps its largest size and a fleet has thousands.
-const PIPE_BYTES: usize = 8 * 1024;
-/// Two of sshd's largest packets. Only a process that is sent this much at once makes its pipe so large.
-const INPUT_BYTES: usize = 64 * 1024;
+use crate::transport::{HostProcess, INPUT_BYTES, PIPE_BYTES, ProcessExit, ProcessPipes};
 
 pub fn start(
     connection: Arc<NativeConnection>,
     channel: Channel<Msg>,
     command: &str,
 ) -> HostProcess {
-    let (stdin, input) = duplex(INPUT_BYTES);
-    // Packets are passed on as they are, so an idle session has no buffer for them.
-    let (output, mut packets) = mpsc::channel::<Bytes>(1);
-    let stdout = futures::stream::poll_fn(move |context| packets.poll_recv(context));
-    let stdout = StreamReader::new(stdout.map(std::io::Result::Ok));
-    let (stderr, errors) = duplex(PIPE_BYTES);
     let (mut ended, exit) = oneshot::channel();
+    let (process, ProcessPipes { input, output, errors }) = HostProcess::with_pipes(exit);
     let command = command.to_owned();
     tokio::spawn(async move {
         let (reader, writer) = channel.split();
@@ -49,13 +37,7 @@ pub fn start(
         // Dropping a channel does not close it, and sshd limits the open ones.
         let _ = writer.close().await;
     });
-    let exit = async { exit.await.unwrap_or(ProcessExit::Lost("the client stopped".into())) };
-    HostProcess {
-        stdin: Box::pin(stdin),
-        stdout: Box::pin(stdout),
-        stderr: Box::pin(stderr),
-        exit: Box::pin(exit),
-    }
+    process
 }
 
 /// Waits for no reply, so the command and its first input cross in one round trip.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use russh::client::{self, ChannelOpenHandle, DisconnectReason, Handle, Msg, Session};
 use russh::keys::PublicKeyOrCertificate;
@@ -71,6 +71,8 @@ struct HandlerState {
     host_key: OnceLock<PublicKeyOrCertificate>,
     /// Set only once the host is trusted and we have logged in.
     agent: OnceLock<(PathBuf, Option<AgentSessionBinding>)>,
+    /// Canceled while the host may not use the agent.
+    agent_gate: Mutex<CancellationToken>,
 }
 
 pub struct RusshHandler {
@@ -190,6 +192,16 @@ impl NativeConnection {
         self.shared.agent.get_or_init(|| (socket.clone(), binding.cloned()));
         true
     }
+
+    /// With `false`, refuses the host our agent and ends its open uses of it, until a call with `true`.
+    pub fn serve_agent(&self, is_served: bool) {
+        let mut gate = self.shared.agent_gate.lock().expect("no holder panics");
+        if !is_served {
+            gate.cancel();
+        } else if gate.is_cancelled() {
+            *gate = CancellationToken::new();
+        }
+    }
 }
 
 impl ConnectionEnd {
@@ -229,8 +241,8 @@ impl client::Handler for RusshHandler {
         // Dropping `reply` refuses the channel.
         let Some((socket, binding)) = self.shared.agent.get().cloned() else { return Ok(()) };
         let Ok(permit) = self.agents.clone().try_acquire_owned() else { return Ok(()) };
-        let ended = self.end.token.clone();
-        tokio::spawn(ended.run_until_cancelled_owned(async move {
+        let gate = self.shared.agent_gate.lock().expect("no holder panics").clone();
+        let serve = gate.run_until_cancelled_owned(async move {
             let Ok(mut agent) = UnixStream::connect(socket).await else { return };
             if let Some(binding) = binding {
                 // Tells the agent that these requests are the host's; older agents refuse it.
@@ -239,7 +251,8 @@ impl client::Handler for RusshHandler {
             reply.accept().await;
             let _ = tokio::io::copy_bidirectional(&mut agent, &mut channel.into_stream()).await;
             drop(permit);
-        }));
+        });
+        tokio::spawn(self.end.token.clone().run_until_cancelled_owned(serve));
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use crate::text::quote_all;
 use crate::transport::ssh::ControllerEnv;
 use crate::transport::ssh::config::{HopOptions, HopProxy, HopRole, NewKeyPolicy};
 use crate::transport::ssh::faults::cannot_connect;
-use crate::transport::ssh::proxy_command::without_quiet;
+use crate::transport::ssh::proxy_command::{enter_folder, without_quiet};
 
 /// Turns off the features that the native client lacks, as `scp` does.
 const COMMON_FLAGS: &str = "-T -x -oClearAllForwardings=yes -oTunnel=no -oPermitLocalCommand=no \
@@ -40,6 +40,9 @@ impl SshInvocation {
         let mut command = Command::new(&words[0]);
         // Ctrl-C must reach only us, or the link would close before we could stop its turn.
         command.args(&words[1..]).env_clear().envs(&*self.env).process_group(0);
+        if matches!(self.options.proxy, Some(HopProxy::Command(_))) {
+            enter_folder(&mut command, &self.env);
+        }
         command
     }
 

@@ -46,7 +46,7 @@ pub struct ControlMaster {
     socket: PathBuf,
     listed_keys: OnceLock<Vec<(LineMarker, Option<KeyData>)>>,
     /// `None` for a master that the user started.
-    _process: Option<MasterProcess>,
+    process: Option<MasterProcess>,
 }
 
 /// Closing either pipe ends the process.
@@ -125,7 +125,7 @@ impl ControlMaster {
     }
 
     fn new(invocation: SshInvocation, socket: PathBuf, process: Option<MasterProcess>) -> Self {
-        Self { invocation, socket, listed_keys: OnceLock::new(), _process: process }
+        Self { invocation, socket, listed_keys: OnceLock::new(), process }
     }
 
     pub fn note_listed_keys(&self, trust: &HostKeyStore) {
@@ -137,6 +137,15 @@ impl ControlMaster {
     pub fn is_still_listed(&self, trust: &HostKeyStore) -> bool {
         self.listed_keys.get() == Some(&trust.listing(self.options()).keys())
             && self.invocation.jump.as_ref().is_none_or(|jump| jump.is_still_listed(trust))
+    }
+
+    /// False for a master that the user has started.
+    pub fn is_ours(&self) -> bool {
+        self.process.is_some()
+    }
+
+    pub fn jump_host(&self) -> Option<Arc<Self>> {
+        self.invocation.jump.clone()
     }
 
     pub fn options(&self) -> &Arc<HopOptions> {

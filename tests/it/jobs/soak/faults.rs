@@ -23,11 +23,13 @@ enum InjectedFault {
     FillControllerDisk,
     Reboot,
     Rename,
+    KillHelper,
+    StopHelper,
 }
 
 use InjectedFault::*;
 
-const FAULTS: [InjectedFault; 11] = [
+const FAULTS: [InjectedFault; 13] = [
     KillController,
     CutLink,
     FreezeLink,
@@ -39,6 +41,8 @@ const FAULTS: [InjectedFault; 11] = [
     FillControllerDisk,
     Reboot,
     Rename,
+    KillHelper,
+    StopHelper,
 ];
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -63,6 +67,7 @@ impl FaultyFleet {
         let fleet = FleetBuilder::new(TransportKind::Ssh, InstalledToybox::Builtin)
             .hosts(3)
             .relays()
+            .warm()
             .start();
         fleet.configure("[defaults]\nslots = 1\n[hosts.host3]\ntoybox = 'none'");
         let machines = fleet.hosts.iter().map(IsolatedHost::of).collect();
@@ -112,8 +117,10 @@ impl FaultyFleet {
             std::thread::sleep(self.turn_time.mul_f64(share / self.density as f64));
             // The further faults of a dense run leave the work alive, so that later steps are reached.
             let faults = FAULTS.into_iter().filter(|fault| {
-                let is_fatal =
-                    matches!(fault, KillController | KillRunner | KillCodex | Reboot | Rename);
+                let is_fatal = matches!(
+                    fault,
+                    KillController | KillHelper | KillRunner | KillCodex | Reboot | Rename
+                );
                 !is_fatal || number.is_multiple_of(self.density)
             });
             let mut faults: Vec<_> = faults.collect();
@@ -145,11 +152,23 @@ impl FaultyFleet {
             victims.iter().for_each(|victim| victim.signal(Signal::KILL));
             !victims.is_empty()
         };
+        // One stop in eight is longer than the limit on connecting.
+        let stop_time = CONNECT_TIMEOUT.mul_f64(1.5 * self.random.f64().powi(3));
         match fault {
             KillToybox => return kill("toybox serve") | kill("toybox wait"),
             KillRunner => return kill("toybox run"),
             KillCodex => return kill("app-server"),
             Reboot => return machine.reboot(),
+            KillHelper | StopHelper => {
+                let helpers = self.fleet.helpers();
+                let signal_all = |signal| helpers.iter().for_each(|helper| helper.signal(signal));
+                signal_all(if fault == KillHelper { Signal::KILL } else { Signal::STOP });
+                if fault == StopHelper && !helpers.is_empty() {
+                    std::thread::sleep(stop_time);
+                    signal_all(Signal::CONT);
+                }
+                return !helpers.is_empty();
+            }
             Rename | FillHostDisk if host.processes().is_empty() => return false,
             Rename => {
                 if self.random.bool() {
@@ -164,8 +183,7 @@ impl FaultyFleet {
             }
             StopController => {
                 controller.signal(Signal::STOP);
-                // One stop in eight is longer than the limit on connecting.
-                std::thread::sleep(CONNECT_TIMEOUT.mul_f64(1.5 * self.random.f64().powi(3)));
+                std::thread::sleep(stop_time);
                 controller.signal(Signal::CONT);
             }
             KillController => controller.signal(Signal::KILL),

@@ -1,5 +1,8 @@
 //! One host's connection (made on first use, and after a loss) and what is started over it.
 
+mod shared_once;
+mod warm;
+
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -8,21 +11,23 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use tokio::sync::{Mutex, OnceCell, oneshot};
-use tokio::time::Instant;
 use tracing::Instrument;
 
+use self::shared_once::SharedOnce;
+use super::assumed::ToyboxAssumption;
 use super::command_shell::CommandShell;
 use super::dialect;
 use super::launch::{LaunchAction, LaunchFolder, LaunchPlan, PathSource, WantedToybox};
 use super::peer::RpcPeer;
 use super::process::{EXIT_GRACE, ExitObserver, ProcessSet};
 use super::ready_shells::ReadyShells;
+use super::recall::{self, HostNote, PathNote};
 use super::rpc_session::{FirstCalls, RpcSession};
 use super::script::{self, ScriptOutput, ShellScript};
 use super::startup::{self, LaunchedShell, PendingLaunch};
 use crate::clock;
 use crate::protocol::{Fault, FaultCode, LaunchSettings, ToyboxChoice, ToyboxKind, hint};
-use crate::transport::{HostLink, HostRoute, ssh};
+use crate::transport::{HostLink, HostProcess, HostRoute, ssh};
 
 #[derive(Clone)]
 pub struct ConnectOptions {
@@ -58,6 +63,8 @@ struct ConnectionState {
     /// Set when the toybox has refused the `toybox` subcommand.
     has_runtime_subcommand: AtomicBool,
     can_detach: OnceCell<bool>,
+    /// The latest session in the workspace was assumed, if this is set.
+    assumption: std::sync::Mutex<Option<ToyboxAssumption>>,
 }
 
 impl HostConnection {
@@ -75,6 +82,7 @@ impl HostConnection {
             kind: OnceLock::new(),
             has_runtime_subcommand: AtomicBool::new(false),
             can_detach: OnceCell::new(),
+            assumption: Default::default(),
         };
         let more_codex_args = Vec::new();
         Self { state: Arc::new(state), processes: Arc::default(), turn: None, more_codex_args }
@@ -124,10 +132,11 @@ impl HostConnection {
     }
 
     pub async fn connect(&self) -> Result<HostLink, Fault> {
-        let ConnectionState { route, options, link, .. } = &*self.state;
+        let ConnectionState { route, launch, options, link, .. } = &*self.state;
         // Boxed, because the future of an SSH login is large and would enlarge every caller's.
-        let connect =
-            async { Box::pin(route.connect(&options.ssh, options.connect_timeout)).await };
+        let connect = async {
+            Box::pin(route.connect(&options.ssh, options.connect_timeout, launch.persist())).await
+        };
         link.get(HostLink::is_closed, connect).await
     }
 
@@ -164,8 +173,11 @@ impl HostConnection {
     /// The host's launch settings, with the workspace and the toybox as the host resolved them.
     pub fn resolved_launch(&self) -> LaunchSettings {
         let ConnectionState { launch, workspace, kind, .. } = &*self.state;
-        let toybox = kind.get().map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
-        let cwd = workspace.get().or(launch.cwd.as_ref()).cloned();
+        let assumed = self.assumed_facts();
+        let kind = kind.get().or(assumed.as_ref().and_then(|facts| facts.kind.as_ref()));
+        let toybox = kind.map_or(launch.toybox, |kind| ToyboxChoice::Only(*kind));
+        let assumed_cwd = assumed.as_ref().map(|facts| &facts.cwd);
+        let cwd = workspace.get().or(assumed_cwd).or(launch.cwd.as_ref()).cloned();
         let written_cwd = Some(launch.cwd_as_written().to_owned());
         LaunchSettings { toybox, cwd, written_cwd, ..launch.clone() }
     }
@@ -221,13 +233,24 @@ impl HostConnection {
     }
 
     /// Dropping the future stops the script, and all of its process group.
-    pub async fn run(&self, script: ShellScript) -> Result<ScriptOutput, Fault> {
-        let shell = Box::pin(self.start(&script.folder, script.action())).await?;
+    pub async fn run(&self, mut script: ShellScript) -> Result<ScriptOutput, Fault> {
+        // A kept login has run scripts before, and its shells never run one twice. So no start line is needed.
+        let is_warm = self.connect().await?.kept().is_some_and(ssh::KeptConnection::is_reused);
+        let starts_work = is_warm && script.skip_start_line();
+        let launch = Box::pin(self.begin_launch(&script.folder, script.action())).await?;
+        let connection = self.clone();
+        let folder = script.folder.clone();
+        let launch = PendingLaunch { starts_work, ..launch };
+        let mut launched = async move { connection.finish_launch(launch, &folder).await }.boxed();
+        if !starts_work {
+            launched = std::future::ready(Ok(launched.await?)).boxed();
+        }
         let (done, output) = oneshot::channel();
         self.processes.has_started.store(true, Ordering::Relaxed);
         let connection = self.clone();
         let kill = move |script| connection.run_kill_script(script);
-        let driving = script::drive(shell, script, self.exit_observer(), done, kill);
+        let driving =
+            script::drive_once_launched(launched, script, self.exit_observer(), done, kill);
         self.processes.tracker.spawn(driving.in_current_span());
         let panicked = |_| Err(Fault::new(FaultCode::Internal, "a script's task panicked"));
         output.await.unwrap_or_else(panicked)
@@ -318,6 +341,7 @@ impl HostConnection {
     ) -> Result<(RpcSession, T), Fault> {
         let subcommand =
             dialect::subcommand(self.state.has_runtime_subcommand.load(Ordering::Relaxed));
+        let link = self.connect().await?;
         let LaunchedShell { process, facts } =
             self.start(folder, LaunchAction::Serve { subcommand, wanted }).await?;
         if wanted != WantedToybox::Any
@@ -334,8 +358,7 @@ impl HostConnection {
             Some(ToyboxKind::None) => "codex app-server".to_owned(),
             _ => facts.toybox.clone(),
         };
-        let (peer, serving) = RpcPeer::new(process, name.clone(), self.exit_observer());
-        self.processes.tracker.spawn(serving.in_current_span());
+        let peer = self.serve_peer(process, name.clone());
 
         // A turn does not use these, and they can be megabytes. A toybox relays them anyway.
         let muted: &[&str] = match self.turn {
@@ -350,7 +373,14 @@ impl HostConnection {
         let (session, replies) = ready.map_err(|_| silent())??;
         self.state.kind.get_or_init(|| session.kind());
         self.processes.has_started.store(true, Ordering::Relaxed);
+        self.remember_toybox(&link, &session, folder).await;
         Ok((session, replies))
+    }
+
+    fn serve_peer(&self, process: HostProcess, name: String) -> RpcPeer {
+        let (peer, serving) = RpcPeer::new(process, name, self.exit_observer());
+        self.processes.tracker.spawn(serving.in_current_span());
+        peer
     }
 
     async fn start(
@@ -370,17 +400,29 @@ impl HostConnection {
         let ConnectionState { route, launch, options, path, .. } = &*self.state;
         let link = self.connect().await?;
         let marker = format!("codex-fleet-{:016x}", fastrand::u64(..));
+        let path_note = PathNote::recall(&link, launch);
         let (path_source, own_program) = match (route, path.get()) {
             (HostRoute::Local, _) => (PathSource::Inherited, options.own_program.as_deref()),
             (_, Some(path)) => (PathSource::Known(path), None),
-            (_, None) => (PathSource::AskShell, None),
+            (_, None) => {
+                (path_note.as_ref().map_or(PathSource::AskShell, PathSource::Recalled), None)
+            }
         };
         let turn = self.turn.as_deref();
         let codex_args = [&launch.codex_args[..], &self.more_codex_args].concat();
         let launch = &LaunchSettings { codex_args, ..launch.clone() };
-        let script =
-            LaunchPlan { launch, marker: &marker, path_source, own_program, folder, turn, action }
-                .script();
+        let is_kept = link.kept().is_some();
+        let script = LaunchPlan {
+            launch,
+            marker: &marker,
+            path_source,
+            own_program,
+            folder,
+            turn,
+            action,
+            is_kept,
+        }
+        .script();
 
         let limit = options.connect_timeout;
         let shell = async {
@@ -389,12 +431,17 @@ impl HostConnection {
                 None => link.shell().await,
             }
         };
-        let process = clock::timeout(limit, Box::pin(shell)).await.map_err(|_| {
-            self.state.link.take();
-            let message = format!("the host opened no session in {limit:?}");
-            Fault::new(FaultCode::ConnectTimeout, message)
-        })??;
-        Ok(PendingLaunch { process, script, marker, has_answered_before: self.is_connected() })
+        let process = tokio::select! {
+            biased;
+            process = Box::pin(shell) => process?,
+            () = link.time_limit(limit) => {
+                self.state.link.take();
+                let message = format!("the host opened no session in {limit:?}");
+                return Err(Fault::new(FaultCode::ConnectTimeout, message));
+            }
+        };
+        let has_answered_before = self.is_connected();
+        Ok(PendingLaunch { process, script, marker, has_answered_before, starts_work: false, link })
     }
 
     async fn finish_launch(
@@ -404,8 +451,11 @@ impl HostConnection {
     ) -> Result<LaunchedShell, Fault> {
         let ConnectionState { route, options, path, link, .. } = &*self.state;
         let notices = options.ssh.notice_registry().start_wait(&route.notice_source());
+        let used_link = launch.link.clone();
         let shell = startup::start(launch, route, options.connect_timeout, notices).await;
-        if shell.as_ref().is_err_and(|fault| fault.code == FaultCode::ConnectTimeout) {
+        if shell.as_ref().is_err_and(|fault| {
+            matches!(fault.code, FaultCode::ConnectTimeout | FaultCode::LinkLost)
+        }) {
             link.take();
         }
         let shell = shell?;
@@ -413,7 +463,11 @@ impl HostConnection {
         if matches!(route, HostRoute::Command(_)) && shell.facts.has_forwarded_agent {
             options.ssh.note_forwarded_agent();
         }
-        path.get_or_init(|| shell.facts.path.clone());
+        if path.set(shell.facts.path.clone()).is_ok() {
+            let note =
+                PathNote { login: shell.facts.login_path.clone(), found: shell.facts.path.clone() };
+            recall::remember(&used_link, &self.state.launch, note).await;
+        }
         if *folder == LaunchFolder::Workspace {
             self.state.workspace.get_or_init(|| shell.facts.cwd.clone());
         }
@@ -437,38 +491,5 @@ fn as_start_failure(fault: Fault) -> Fault {
         ProcessEnded | BadReply | TooLarge | CallFailed => Fault { code: StartFailed, ..fault }
             .hint(hint![Preflight, " on these hosts checks each step of the start"]),
         _ => fault,
-    }
-}
-
-/// A value that is made once for all callers that ask at the same time. They share a failure too,
-/// so that four tasks wait for a dead host once and not four times.
-struct SharedOnce<T>(Mutex<Option<(Instant, Result<T, Fault>)>>);
-
-impl<T: Clone> SharedOnce<T> {
-    async fn get(
-        &self,
-        is_stale: impl Fn(&T) -> bool,
-        make: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
-        let asked = Instant::now();
-        let mut slot = self.0.lock().await;
-        match &*slot {
-            Some((_, Ok(value))) if !is_stale(value) => Ok(value.clone()),
-            Some((failed, Err(fault))) if *failed > asked => Err(fault.clone()),
-            _ => {
-                let made = Box::pin(make).await;
-                *slot = Some((Instant::now(), made.clone()));
-                made
-            }
-        }
-    }
-
-    /// The value, unless it is being made.
-    fn peek(&self) -> Option<T> {
-        self.0.try_lock().ok()?.as_ref()?.1.clone().ok()
-    }
-
-    fn take(&self) -> Option<T> {
-        self.0.try_lock().ok()?.take()?.1.ok()
     }
 }
