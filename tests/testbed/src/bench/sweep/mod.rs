@@ -17,7 +17,7 @@ use crate::{InstalledToybox, TestFleet, paths};
 const JOB: &str = r#"{"job": "sweep"}"#;
 
 /// What reads a job that has ended, whose request id is `sweep`.
-const JOB_READERS: [SweepStep; 11] = [
+const JOB_READERS: [SweepStep; 13] = [
     Run("job show sweep"),
     Run("job wait sweep"),
     Run("job watch sweep"),
@@ -25,8 +25,10 @@ const JOB_READERS: [SweepStep; 11] = [
     Run("job list"),
     Tool("codex_job_status", JOB),
     Tool("codex_job_wait", JOB),
+    Tool("codex_job_log", JOB),
     View("/api/jobs/sweep"),
     View("/api/jobs/sweep/prompts"),
+    View("/api/jobs/sweep/log"),
     View("/api/inbox"),
     Events("/api/events?job=sweep", r#""turns""#),
 ];
@@ -96,11 +98,15 @@ pub fn hosts(bench: &BenchArgs, report: &mut BenchReport) {
         Flat(&Tool("codex_folders", r#"{"host": "host1"}"#)),
         Tool("codex_job_start", r#"{"hosts": "all", "prompt": "say: hi", "requestId": "tool"}"#),
         Tool("codex_job_wait", r#"{"job": "tool"}"#),
-        Tool("codex_job_ask", r#"{"job": "sweep", "question": "say: no", "requestId": "ask"}"#),
+        Flat(&Tool(
+            "codex_job_ask",
+            r#"{"job": "sweep", "hosts": "host1", "question": "say: no", "requestId": "ask"}"#,
+        )),
         Tool(
             "codex_job_reply",
             r#"{"job": "sweep", "prompt": "gate: never", "requestId": "reply"}"#,
         ),
+        Tool("codex_job_steer", r#"{"job": "sweep", "prompt": "say: hi"}"#),
         Tool("codex_job_cancel", JOB),
         Tool(
             "delegate_start",
@@ -145,7 +151,6 @@ pub fn jobs(bench: &BenchArgs, report: &mut BenchReport) {
         Run("overlap"),
         Flat(&Tool("codex_job_status", JOB)),
         Flat(&Tool("codex_job_start", r#"{"hosts": "all", "prompt": "1 1", "requestId": "tool"}"#)),
-        Tool("codex_job_status", "{}"),
         Tool("fleet_overlap", "{}"),
         Flat(&View("/api/jobs/sweep")),
         View("/api/jobs"),
