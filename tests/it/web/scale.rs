@@ -41,6 +41,7 @@ fn many_hosts_stream_side_by_side() {
     page.sees(".card:last-child", "These are words of sentence 1. These are words of sentence 2.");
     host.write("enough", "");
     page.sees(".chips", &format!("Done {count}"));
+    page.eval("document.querySelector('.card:last-child').scrollIntoView()");
     page.sees(".card:last-child", "That is all.");
 
     page.press("1");
