@@ -94,7 +94,8 @@ impl ComposeFleet {
     }
 
     pub fn exec(&self, service: &str, args: &[&str]) -> Command {
-        let mut command = docker(["exec", &self.container(service)]);
+        // A host that loses power may leave a kept link silent, which would make its status a race.
+        let mut command = docker(["exec", "-e", "CODEX_FLEET_PERSIST=0", &self.container(service)]);
         command.args(args);
         command
     }
