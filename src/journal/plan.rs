@@ -24,6 +24,9 @@ pub struct TurnPlan {
     pub spec: TurnSpec,
     #[serde(rename = "template")]
     pub is_template: bool,
+    /// Whether this is a reply that came through a server, and so never has the job's own rights.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_confined_reply: bool,
     /// The name of the [`TurnOwner`](super::TurnOwner): the command that is to send the turn.
     pub owner: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

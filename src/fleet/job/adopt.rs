@@ -147,6 +147,7 @@ async fn adopt_job(
             try_number: origin.retry,
             spec,
             is_template: false,
+            is_confined_reply: false,
             owner: None,
             contest: origin.contest,
             notes: Default::default(),

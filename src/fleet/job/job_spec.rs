@@ -216,6 +216,7 @@ impl JobSpec {
             try_number: 0,
             spec: spec.clone(),
             is_template: self.is_template,
+            is_confined_reply: false,
             owner: None,
             contest: None,
             notes: Default::default(),

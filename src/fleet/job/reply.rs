@@ -230,6 +230,7 @@ impl ReplySpec {
             try_number: 0,
             spec,
             is_template: false,
+            is_confined_reply: self.until == FollowUntil::End,
             owner: Some(self.owner.clone()),
             ..last.plan.clone()
         };

@@ -14,6 +14,7 @@ fn turn_after(events: &[&TaskEvent]) -> JournalTurn {
         try_number: 0,
         spec: Default::default(),
         is_template: false,
+        is_confined_reply: false,
         owner: None,
         contest: None,
         notes: Default::default(),

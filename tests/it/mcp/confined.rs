@@ -114,6 +114,21 @@ fn a_reply_has_the_hosts_sandbox_and_approvals_however_the_job_began() {
 }
 
 #[test]
+fn an_agents_reply_gains_no_rights_when_the_user_runs_it_again() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let mut agent = SdkClient::start(&fleet, &[]);
+    for option in ["--sandbox=danger-full-access", "--codex-arg=-sdanger-full-access"] {
+        let job =
+            fleet.run(["turn", "run", "hi", option, "--wait", "--json"]).ok().json()["job"].take();
+        let reply = json!({"job": job, "prompt": "run: touch ~/made\nfail: 400", "requestId": "1"});
+        let replied = agent.call("codex_job_reply", reply);
+        assert_eq!(column(&agent.finish(replied), "/status"), ["failed"]);
+        fleet.run(["job", "retry", "last", "--rerun", "--wait"]).exits(1);
+        assert!(!fleet.host("host1").home.join("made").exists(), "{option}");
+    }
+}
+
+#[test]
 fn folders_and_cwd_stay_in_the_workspace() {
     let fleet = TestFleet::start(1, InstalledToybox::Builtin);
     fleet.host("host1").sh("mkdir -p repo-other/private && cd repo
@@ -138,7 +153,7 @@ fn folders_and_cwd_stay_in_the_workspace() {
         assert!(agent.refusal("codex_folders", json!({"path": path})).contains("bad_request"));
         assert!(agent.refusal("codex_job_start", start(path, path)).contains("bad_request"));
     }
-    for path in ["out", "out/private", "state", "missing"] {
+    for path in ["out", "out/private", "state", "keys", "missing"] {
         assert!(agent.refusal("codex_folders", json!({"path": path})).contains("folder_missing"));
         for tool in ["codex_job_start", "delegate_start"] {
             let started = agent.call(tool, start(path, &format!("{tool} {path}")));

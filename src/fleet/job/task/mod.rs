@@ -26,7 +26,7 @@ use crate::fleet::run::{FinishedWork, WorkDuration};
 use crate::fleet::{ResultAudience, TURN_TIMEOUT, WorkContext};
 use crate::journal::{JournalTurn, TaskEvent};
 use crate::protocol::delegation::{DelegationSender, DelegationStep};
-use crate::protocol::{ApprovalHandling, Fault, RecordId, Status, ThreadSpec, TurnSpec};
+use crate::protocol::{ApprovalHandling, Fault, FaultCode, RecordId, Status, ThreadSpec, TurnSpec};
 use crate::turn::TurnRecord;
 
 pub(super) struct ActiveTask {
@@ -91,7 +91,15 @@ impl ActiveTask {
     /// The spec as it is sent to the host. A server keeps it within the host's settings.
     fn spec(&self) -> Result<TurnSpec, Fault> {
         let mut spec = spec_for(&self.turn.plan, &self.context.host)?;
-        let is_server = self.confining_server().is_some();
+        let has_server = self.confining_server().is_some();
+        let is_server = has_server || self.turn.plan.is_confined_reply;
+        // The job's stored arguments for Codex may be the user's own, which can widen the sandbox.
+        if is_server && !has_server && !self.context.host.launch.codex_args.is_empty() {
+            let message =
+                "this reply came through a server, and may not have the job's `codex_args`";
+            return Err(Fault::new(FaultCode::BadRequest, message)
+                .hint("send it again there, or send one of your own with `job reply`"));
+        }
         if is_server {
             spec.options = spec.options.within(&self.context.host.turn);
             // Both would carry what the server's client has had written out of the sandbox.
