@@ -91,11 +91,13 @@ cf_enter() {
   esac 2>/dev/null || cf_fail "$1" "$2"
 }
 
-# Enters the folder $1, unless links lead it out of the workspace or into a hidden folder there.
+# Enters the folder $1, unless links lead it out of the workspace or into a folder there that
+# `is_private` in ops/folders.rs would refuse.
 cf_enter_within() {
   cf_enter within "$1"
   case $PWD/ in "${cf_workspace%/}"/*) ;; *) cf_fail within "$1" ;; esac
-  case ${PWD#"${cf_workspace%/}"} in */.*) cf_fail within "$1" ;; esac
+  cf_path_within=$(printf %s/ "${PWD#"${cf_workspace%/}"}" | LC_ALL=C tr '[:upper:]' '[:lower:]')
+  case $cf_path_within in */.* | */secrets/* | */credentials/*) cf_fail within "$1" ;; esac
 }
 
 # Sets cf_kind and cf_toybox for the choice $1. $2 is the installed toybox, and $3 the codex-fleet

@@ -80,7 +80,7 @@ fn interpret(mut fields: BTreeMap<String, String>) -> Result<LaunchFacts, Fault>
         }
         "within" => {
             let message = format!("the workspace has no folder {subject}");
-            let hint = "a link to outside the workspace, or into a hidden folder, does not count";
+            let hint = "a link to outside the workspace, or into a hidden or secret folder, does not count";
             Err(Fault::new(FaultCode::FolderMissing, message).hint(hint))
         }
         "codex" => Err(not_found(FaultCode::CodexMissing).hint(hint![
