@@ -81,6 +81,11 @@ impl FleetBuilder {
             let choice = self.model.map(|model| format!("model = {model:?}\n")).unwrap_or_default();
             host.write(".codex/config.toml", choice + &model.codex_config(&host.name));
             symlink(paths::codex(self.codex), host.home.join("bin/codex")).unwrap();
+            // Each Codex runs this slow script to name its system, and does as well without it.
+            // Benchmarks are release builds, and keep it.
+            if cfg!(debug_assertions) {
+                symlink(paths::system("false"), host.home.join("bin/lsb_release")).unwrap();
+            }
             host.install(self.toybox);
         }
         let sshd = (self.transport == TransportKind::Ssh)
