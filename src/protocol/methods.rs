@@ -109,6 +109,9 @@ pub enum ToyboxMethod {
     /// Stop a turn, or keep it from ever starting.
     #[strum(to_string = "runner.cancel", props(effects = "writes-local"))]
     RunnerCancel,
+    /// Give a task's changed files, and its patch if that is small.
+    #[strum(to_string = "runner.diff", props(effects = "read-only"))]
+    RunnerDiff,
     /// Read a turn's events from a number on, and its outcome.
     #[strum(to_string = "runner.events", props(effects = "read-only"))]
     RunnerEvents,

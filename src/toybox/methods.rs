@@ -9,7 +9,8 @@ use super::ToyboxServer;
 use crate::protocol::rpc::{RawJson, raw};
 use crate::protocol::runner::{RunnerTarget, ToyboxFeature};
 use crate::protocol::{Fault, FaultCode, PROTOCOL, ToyboxMethod};
-use crate::session::builtin_method_name;
+use crate::session::{HostConnection, builtin_method_name};
+use crate::workspace::DiffRequest;
 
 impl ToyboxServer {
     pub(super) async fn call(&self, name: &str, params: RawJson) -> Result<RawJson, Fault> {
@@ -45,6 +46,10 @@ impl ToyboxServer {
             DelegationStart => self.start_delegation(parse(params)?).await.map(raw),
             RunnerAnswer => done(self.answer_turn(parse(params)?)),
             RunnerCancel => done(self.cancel_turn(parse(params)?).await),
+            RunnerDiff => {
+                let connection = HostConnection::on_this_machine(self.config.launch.clone());
+                Box::pin(parse::<DiffRequest>(params)?.serve(&connection)).await.map(raw)
+            }
             RunnerEvents => self.poll_turn(parse(params)?).await.map(raw),
             RunnerList => self.list_turns_and_due_tasks().await.map(raw),
             RunnerPrune => done(self.prune_turn(parse(params)?).await),
@@ -106,7 +111,8 @@ impl ToyboxServer {
 
 fn parse<T: DeserializeOwned>(params: RawJson) -> Result<T, Fault> {
     let invalid = |error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}"));
-    serde_json::from_str(if params.get() == "null" { "{}" } else { params.get() }).map_err(invalid)
+    let text = Box::<str>::from(params);
+    serde_json::from_str(if &*text == "null" { "{}" } else { &text }).map_err(invalid)
 }
 
 pub(super) fn greeting() -> Value {

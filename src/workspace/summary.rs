@@ -1,6 +1,7 @@
 //! Describes a task's work as a list of changed files with their line counts.
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 use super::change::{ChangeSet, FileVersion, PathChange};
 use super::git_shell::{GitShell, GitStep};
@@ -11,7 +12,8 @@ use crate::protocol::{Fault, FileChange, LeftOutPaths, TaskChanges, digest};
 /// How many files a turn's result lists.
 const FILE_LIMIT: usize = 1000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct TaskDiff {
     pub base_commit: Option<String>,
     pub files: Vec<FileChange>,
@@ -21,6 +23,7 @@ pub struct TaskDiff {
     /// The size of the patch in bytes.
     pub size: usize,
     /// `None` if it is over the limit, or was not asked for.
+    #[serde(skip)]
     pub patch: Option<Bytes>,
 }
 

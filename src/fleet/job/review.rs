@@ -191,14 +191,18 @@ impl JobManager {
         selection: &JobSelection,
         detail: PatchDetail,
     ) -> Result<FleetReport<DiffResult>, Fault> {
-        let form = match detail {
-            PatchDetail::None => PatchForm::None,
-            PatchDetail::ForDisplay(limit) => PatchForm::Stored(limit),
-            PatchDetail::Exact => PatchForm::Complete(PATCH_LIMIT),
-        };
         let selection = &selection.clone().without_unstarted_losers();
         self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
-            let diff = Box::pin(workspace::diff(folder.address(&context), form)).await;
+            let address = folder.address(&context);
+            let diff = match detail {
+                PatchDetail::None => workspace::diff_for_display(address, None).await,
+                PatchDetail::ForDisplay(limit) => {
+                    workspace::diff_for_display(address, Some(limit)).await
+                }
+                PatchDetail::Exact => {
+                    Box::pin(workspace::diff(address, PatchForm::Complete(PATCH_LIMIT))).await
+                }
+            };
             let diff = folder.or_unchanged(diff)?;
             let mut result = DiffResult::of(&diff, &folder);
             result.base_commit = result.base_commit.or_else(|| folder.result.changes?.base_commit);

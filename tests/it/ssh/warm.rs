@@ -6,7 +6,7 @@ use testbed::{
 };
 
 use super::*;
-use crate::common::{answers, codes, turn};
+use crate::common::{answers, codes, job, turn};
 
 const TICKETS: &str = ".local/state/codex-fleet/tickets";
 
@@ -171,6 +171,22 @@ fn a_turn_notices_what_has_changed_on_a_warm_host() {
     host.sh("mv moved repo; rm .local/share/codex-fleet/bin/codex-fleet");
     turn(&fleet, "say: bare", &["-v"]).ok().warns("supervises the turn");
     assert_eq!(fleet.model.turns().len(), 4);
+}
+
+#[test]
+fn the_toybox_gives_the_same_diff_as_the_steps_that_stand_in_for_it() {
+    let fleet = warm_fleet(InstalledToybox::Builtin, Sshd::builder());
+    let prompt = "run: echo é >>README.md; printf 'a\\377\\n' >latin1";
+    turn(&fleet, prompt, &["--worktree", "--sandbox", "workspace-write"]).ok();
+    let diff = |is_from_toybox: bool| {
+        let run = job(&fleet, "diff", &["-v"]).ok().prints("+é").prints("+a\u{fffd}");
+        assert_eq!(!run.stderr.contains("the toybox gave no diff"), is_from_toybox, "{run:?}");
+        run.host("host1")["result"].clone()
+    };
+    // The second call goes with its launch script, and so does the one that finds the toybox gone.
+    let from_toybox = [diff(true), diff(true)];
+    fleet.hosts[0].sh("rm .local/share/codex-fleet/bin/codex-fleet");
+    assert_eq!(from_toybox, [diff(false), diff(false)]);
 }
 
 #[tokio::test]
