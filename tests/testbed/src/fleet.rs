@@ -151,16 +151,15 @@ impl TestFleet {
     /// Asserts that every process on the hosts ends by itself, once the kept connections are closed.
     #[track_caller]
     pub fn wait_until_idle(&self) {
-        let keeps_connections = self.is_warm && self.sshd.is_some();
-        if keeps_connections {
+        if self.is_warm && self.sshd.is_some() {
             FinishedCommand::of(self.bare_command().arg("disconnect"));
         }
         let idle = crate::wait::poll(|| {
-            // `disconnect` cannot reach a spare whose link was lost, or whose turn has ended since.
+            // `disconnect` cannot reach a spare with no kept link, or whose turn has ended since.
             let has_spare = |host: &&TestHost| {
                 host.processes().iter().any(|process| process.command.contains("toybox spare"))
             };
-            for host in self.hosts.iter().filter(|_| keeps_connections).filter(has_spare) {
+            for host in self.hosts.iter().filter(|_| self.is_warm).filter(has_spare) {
                 host.sh("rm -f .local/state/codex-fleet/spares/*");
             }
             self.processes().is_empty()
