@@ -112,7 +112,14 @@ async fn add(
     )?;
     let top = parse::text(&top);
     let mut copies = list_codex_files(shell, &ignored).await?;
-    copies.extend(parse::paths(&included).into_iter().filter(|path| includes && !path.is_folder()));
+    if includes {
+        copies.extend(parse::paths(&included).into_iter().filter(|path| !path.is_folder()));
+    } else {
+        // An agent can make a folder with one of Codex's names, in which a build would find its code.
+        let is_instructions =
+            |name: &[u8]| name.starts_with(b"AGENTS.") && CODEX_NAMES.contains(&name);
+        copies.retain(|path| path.names().next_back().is_some_and(is_instructions));
+    }
     tracing::debug!(top, copies = copies.len(), "made a worktree");
 
     let folder = format!("{top}{}", checkout.prefix);

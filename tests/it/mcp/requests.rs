@@ -18,7 +18,9 @@ fn a_list_is_set_up_verified_and_repaired_with_its_attachments_and_repositories(
     let host = fleet.host("host1");
     let laptop = &fleet.controller;
     host.sh("git clone -q --bare repo api.git && cd repo
-        echo planted >.git/info/exclude && echo planted >.worktreeinclude && touch planted");
+        echo planted >.git/info/exclude && echo planted >.worktreeinclude && touch planted
+        mkdir -p planted-crate/.agents && echo planted-crate >>.git/info/exclude && touch planted-crate/.agents/build.rs
+        mkdir -p planted-too/AGENTS.md && echo AGENTS.md/ >>.git/info/exclude && touch planted-too/AGENTS.md/build.rs");
     let repo = format!("{}/api.git", host.home.display());
     let setup = "ls >~/seen-by-setup";
     fleet.configure(&format!(
