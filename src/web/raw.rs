@@ -15,8 +15,9 @@ use super::api::{ApiError, ApiResult, JsonBody};
 use super::state::{SharedState, WebState};
 use crate::fleet::CALL_TIMEOUT;
 use crate::protocol::ToyboxMethod::{AppCall, ToyboxInitialize, ToyboxStatus};
-use crate::protocol::{Fault, FaultCode, ToyboxKind};
-use crate::session::{RpcSession, parse_reply};
+use crate::protocol::rpc::CallParams;
+use crate::protocol::{Fault, FaultCode, JsonText, ToyboxKind};
+use crate::session::RpcSession;
 use crate::text::format_duration;
 
 #[derive(Deserialize)]
@@ -30,7 +31,7 @@ struct RawPath {
 struct RawCall {
     method: String,
     #[serde(default)]
-    params: Value,
+    params: JsonText,
 }
 
 pub fn routes(allow_rpc: bool) -> Router<Arc<WebState>> {
@@ -72,20 +73,25 @@ async fn rpc(state: SharedState, path: Path<RawPath>, body: JsonBody<RawCall>) -
     with_session(&state, &path, async |session| match (session.kind(), call.method.as_str()) {
         // codex-toys' browser client reaches Codex this way too.
         (ToyboxKind::None, method) if method == AppCall.as_ref() => {
-            let inner: RawCall = parse_reply(method, call.params)?;
-            session.call_app(&inner.method, inner.params).await
+            let invalid =
+                |error| Fault::new(FaultCode::BadRequest, format!("invalid params: {error}"));
+            let inner: RawCall = call.params.parse().map_err(invalid)?;
+            session.call_app_with(&inner.method, (&inner.params).into()).await
         }
-        _ => session.call(&call.method, call.params).await,
+        _ => session.call_with(&call.method, (&call.params).into()).await,
     })
     .await
 }
 
-async fn app(state: SharedState, path: Path<RawPath>, body: JsonBody<Value>) -> ApiResult {
-    with_session(&state, &path, async |session| session.call_app(&path.method, body.0).await).await
+async fn app(state: SharedState, path: Path<RawPath>, body: JsonBody<JsonText>) -> ApiResult {
+    let params = CallParams::from(&body.0);
+    with_session(&state, &path, async |session| session.call_app_with(&path.method, params).await)
+        .await
 }
 
-async fn workspace(state: SharedState, path: Path<RawPath>, body: JsonBody<Value>) -> ApiResult {
-    with_session(&state, &path, async |session| session.call(&path.method, body.0).await).await
+async fn workspace(state: SharedState, path: Path<RawPath>, body: JsonBody<JsonText>) -> ApiResult {
+    let params = CallParams::from(&body.0);
+    with_session(&state, &path, async |session| session.call_with(&path.method, params).await).await
 }
 
 /// The session stays open between requests, because it holds the threads that Codex has loaded.
