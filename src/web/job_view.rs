@@ -7,7 +7,7 @@ use super::transcript::KEPT_BYTES;
 use crate::fleet::job::{JobSelection, RetryMode};
 use crate::journal::{JournalTurn, PushedBranch};
 use crate::protocol::runner::Contest;
-use crate::protocol::{Fault, JobId, TurnResult};
+use crate::protocol::{Fault, JobId, RequestId, TurnResult};
 use crate::text::truncate;
 
 /// The most bytes of a task's own prompt, or of a reply, that are sent with its turn.
@@ -18,6 +18,8 @@ const PROMPT_START_BYTES: usize = 2000;
 #[serde(rename_all = "camelCase")]
 pub struct StreamedJob {
     id: JobId,
+    #[serde(skip)]
+    request_id: RequestId,
     title: String,
     created_at: jiff::Timestamp,
     /// Empty unless every task began with the same prompt.
@@ -40,6 +42,9 @@ pub struct StreamedTurn {
     prompt: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     clipped: bool,
+    /// A reply that never started has left its task as the turn before it did.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    unsent_reply: bool,
     /// The code that the task began from, unless that is the host's workspace.
     source: Option<String>,
     verify_command: Option<String>,
@@ -74,6 +79,7 @@ impl StreamedJob {
         let mut first_turns = history.iter().filter(|turn| turn.plan.request_id == job.request_id);
         Self {
             id: job.id.clone(),
+            request_id: job.request_id.clone(),
             title: job.title.clone(),
             created_at: job.created_at,
             prompt: shared.map_or("", |prompt| truncate(prompt, KEPT_BYTES)).to_owned(),
@@ -99,6 +105,7 @@ impl StreamedTurn {
             number,
             prompt,
             clipped: false,
+            unsent_reply: plan.request_id != job.request_id && turn.outcome.is_unsent(),
             source: plan.spec.workspace.source.as_ref().map(ToString::to_string),
             verify_command: plan.spec.checks.verify.clone(),
             repairs: result.map_or(0, TurnResult::repair_count),

@@ -76,6 +76,7 @@ pub fn routes() -> Router<Arc<WebState>> {
         .route("/jobs", get(list).post(start))
         .route("/plan", post(plan))
         .route("/jobs/{job}", get(show))
+        .route("/jobs/{job}/refusal", get(refusal))
         .route("/jobs/{job}/steer", post(steer))
         .route("/jobs/{job}/retry", post(retry))
         .route("/jobs/{job}/seen", post(mark_seen))
@@ -87,6 +88,11 @@ pub fn routes() -> Router<Arc<WebState>> {
 async fn list_needs(state: SharedState) -> ApiResult {
     state.service.monitor.refresh_job_list().await?;
     Ok(Json(json!({"inbox": inbox(&state.service.monitor.job_list().jobs)})))
+}
+
+async fn refusal(state: SharedState, Path(job): Path<String>) -> ApiResult {
+    let selection = state.service.monitor.open(&job).await?;
+    Ok(Json(json!({"refusal": state.service.refusal(&selection).await})))
 }
 
 async fn list(

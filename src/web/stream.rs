@@ -194,7 +194,8 @@ impl SentState {
             }
         }
         if !changed.is_empty() {
-            monitor.mark_shown(&selection, TurnScope::All).await;
+            // A turn may have ended since the selection was read.
+            monitor.mark_shown(&monitor.open(job_name).await?, TurnScope::All).await;
         }
         update.turns = non_empty(changed);
 

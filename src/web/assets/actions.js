@@ -16,7 +16,7 @@ const FILLER_WORDS = /\b(a|an|and|for|in|of|on|the|to|with)\b/g;
 
 const NARROWED = "From this page, a turn gets its host's own sandbox, and not the one that the job was started with.";
 
-/** @param {Turn[]} turns */
+/** @param {Pick<Turn, "position">[]} turns */
 const positionsOf = (turns) => turns.map((turn) => turn.position);
 
 /** @param {Turn[]} turns */
@@ -88,7 +88,7 @@ export function retry(job, turns) {
  * Sends a reply, and returns the entries of the tasks that refused it. A turn that has started shows its
  * error in its card.
  * @param {string} job
- * @param {Turn[]} turns
+ * @param {Pick<Turn, "position">[]} turns
  * @param {string} prompt
  * @param {string} requestId
  */
@@ -175,11 +175,15 @@ export function push(job, turns) {
   const options = Object.entries(choices).map(([value, label]) => new Option(label, value));
   const kind = h("select", {}, ...options);
   const plan = h("div", "report");
-  const planned = loader(plan, "Planning…", async () => {
-    /** @type {{planned: (Subject & {would: string})[]}} */
-    const preview = await request(path, { positions, dryRun: true });
-    return foldedLines(preview.planned, ({ would }) => [`would ${would}`]);
-  })();
+  /** @type {Promise<void>} It stays pending while the preview fails. */
+  const planned = new Promise((resolve) => {
+    loader(plan, "Planning…", async () => {
+      /** @type {{planned: (Subject & {would: string})[]}} */
+      const preview = await request(path, { positions, dryRun: true });
+      resolve();
+      return foldedLines(preview.planned, ({ would }) => [`would ${would}`]);
+    })();
+  });
   askFirst({
     title: `Push ${count(turns.length, "task")}`,
     content: [plan, field("For each branch", kind), h("p", "dim", "It uses your own git and gh, and never forces.")],

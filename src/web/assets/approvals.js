@@ -3,7 +3,7 @@
 import { request } from "./api.js";
 import { arrange, button, h, keyed, labeled } from "./dom.js";
 import { escapeInvisible, groupBy, isLive, listNames, subject } from "./format.js";
-import { faultNotices, showFaults } from "./widgets.js";
+import { faultNotices, prose, showFaults } from "./widgets.js";
 
 /** How long Approve stays disabled after a row appears or moves. */
 const APPROVE_DELAY_MS = 500;
@@ -27,7 +27,7 @@ export function approvalList(job) {
   );
   const questionRows = keyed(
     (/** @type {OpenQuestion} */ question) => `${question.turn} ${question.text}`,
-    (question) => questionRow(question, tell),
+    (question) => questionRow(job, question, tell),
   );
   /** @type {OpenQuestion[]} */
   let open = [];
@@ -46,16 +46,17 @@ export function approvalList(job) {
   }
 
   /**
-   * Steers the turn that asked, or replies to it if it has ended by now.
+   * Steers the turn that asked, or replies to it if it has ended by now. Returns whether that was taken.
    * @param {OpenQuestion} question
    * @param {string} prompt
    */
-  function tell(question, prompt) {
+  async function tell(question, prompt) {
     const { status, position } = open.find(({ turn }) => turn === question.turn) ?? question;
     const path = `jobs/${job}/${isLive(status) ? "steer" : "reply"}`;
-    return showFaults(errors, async () =>
+    await showFaults(errors, async () =>
       faultNotices((await request(path, { prompt, positions: [position] })).results),
     );
+    return !errors.hasChildNodes();
   }
 
   return {
@@ -80,10 +81,11 @@ export function approvalList(job) {
 
 /**
  * A question that the agent has asked without waiting for the answer.
+ * @param {string} job
  * @param {OpenQuestion} question
- * @param {(question: OpenQuestion, text: string) => Promise<void>} tell
+ * @param {(question: OpenQuestion, text: string) => Promise<boolean>} tell
  */
-function questionRow(question, tell) {
+function questionRow(job, question, tell) {
   const input = h("input", { type: "text", ...labeled("Your answer"), required: true });
   const controls = h("fieldset", "actions", input, h("button", "primary", "Answer"));
   const heading = h("p", {}, h("b", {}, subject(question)), " Codex asks ", h("span", "dim", "and did not wait"));
@@ -92,9 +94,12 @@ function questionRow(question, tell) {
   root.addEventListener("submit", async (event) => {
     event.preventDefault();
     controls.disabled = true;
-    await tell(question, input.value);
-    controls.disabled = false;
+    if (await tell(question, input.value)) controls.replaceWith(h("p", "dim", "Sent."));
+    else controls.disabled = false;
   });
+  // If this request fails, so does an answer, which then says why.
+  const elsewhere = h("p", "dim", prose(`Answer it with \`codex-fleet job reply ${job}\`.`));
+  request(`jobs/${job}/refusal`).then(({ refusal }) => refusal && controls.replaceWith(elsewhere), () => {});
   return root;
 }
 

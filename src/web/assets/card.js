@@ -37,6 +37,12 @@ export class TaskCard {
     return this.turns[this.turns.length - 1].turn;
   }
 
+  /** The turn that has left the task's work as it is. Only a retry goes by a reply that never started. */
+  get lastStarted() {
+    const started = this.turns.filter(({ turn }) => !turn.unsentReply).pop()?.turn ?? this.turn;
+    return started === this.turn ? started : { ...started, retry: this.turn.retry };
+  }
+
   /** @param {Turn} turn */
   set(turn) {
     const newPart = () => ({ transcript: new Transcript(), root: h("div", "turn") });

@@ -54,7 +54,9 @@ export function jobView(id) {
     link: h("a", { href: jobAddress(id, name), hidden: name === "compare" || name === "pulls" }, label),
   }));
   const buttons = ACTIONS.map(([label, key, choose, open]) => {
-    const element = button(label, () => job && open(job, choose(shown)), open === cancel ? "danger" : undefined);
+    const act = () => job && open(job, choose(shown));
+    const onClick = open === commit ? () => review.ifFresh(act) : act;
+    const element = button(label, onClick, open === cancel ? "danger" : undefined);
     element.dataset.key = key;
     element.hidden = true;
     return element;
@@ -67,8 +69,13 @@ export function jobView(id) {
     key: "r",
     async send(prompt, requestId, isOther) {
       fill(errors);
-      if (isSteering === isOther) {
-        fill(errors, ...faultNotices(await sendReply(id, toReply(), prompt, requestId)));
+      // A reply whose response was lost may be running by now. It is repeated, and never becomes steering.
+      const earlier = JSON.parse(sessionStorage.getItem(`reply ${id}`) ?? "{}");
+      if (earlier.requestId === requestId || isSteering === isOther) {
+        /** @type {Pick<Turn, "position">[]} */
+        const tasks = earlier.requestId === requestId ? earlier.tasks : toReply().map(({ position }) => ({ position }));
+        sessionStorage.setItem(`reply ${id}`, JSON.stringify({ requestId, tasks }));
+        fill(errors, ...faultNotices(await sendReply(id, tasks, prompt, requestId)));
         return;
       }
       const positions = toSteer().map((turn) => turn.position);
@@ -93,10 +100,10 @@ export function jobView(id) {
     const cards = [...answers.cards.values()];
     const turns = cards.map((card) => card.turn);
     const passing = cards.filter(({ turn }) => tab || filter.matches([statusOf(turn)], [subject(turn)]));
-    shown = passing.map((card) => card.turn);
+    shown = passing.map((card) => card.lastStarted);
     answers.show(passing);
     answers.root.hidden = filter.chips.hidden = filter.input.hidden = Boolean(tab);
-    review.show(job, turns, tab);
+    review.show(job, cards.map((card) => card.lastStarted), tab);
     filter.showCounts(STATUSES, groupBy(turns, statusOf));
     approvals.show(turns.flatMap(waitingApproval), job.refusal ? [] : turns.flatMap(openQuestion));
 

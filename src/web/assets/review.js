@@ -69,15 +69,18 @@ export function reviewPane() {
     (shown.every((turn) => ids.has(turn.id)) ? act : load)();
   }
 
+  const isStale = () => Boolean(loaded && loaded.tab !== "pulls" && loaded.work !== workStamp(latest?.turns ?? []));
+
   function showFreshness() {
-    const isStale = latest?.tab !== "pulls" && loaded?.work !== workStamp(latest?.turns ?? []);
-    setText(refresh, isStale ? "Show the new changes" : "Refresh");
-    refresh.className = isStale ? "primary" : "";
+    setText(refresh, isStale() ? "Show the new changes" : "Refresh");
+    refresh.className = isStale() ? "primary" : "";
   }
 
   return {
     root,
     controls: [choice, refresh],
+    /** @param {() => void} act As `ifCurrent`, for all the diffs on the page. */
+    ifFresh: (act) => (isStale() ? load : act)(),
     /**
      * A diff is not replaced while a person may be reading it. The button offers the newer one.
      * @param {OpenJob} job

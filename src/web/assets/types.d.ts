@@ -51,6 +51,7 @@ interface Turn extends ReportEntry<TurnResult> {
   prompt: string | null; // Null if it is the job's prompt.
   supervised: boolean; // The turn ends with the program that started it.
   clipped?: boolean; // The final message was cut short.
+  unsentReply?: boolean; // A reply that never started, and so has not changed its task.
   source?: string; // The code that the task began from, unless that is the workspace.
   verifyCommand?: string;
   repairs: number;

@@ -152,6 +152,24 @@ fn a_reload_does_not_resend_a_prompt_and_a_reply_goes_to_the_job_shown() {
     fleet.run(["turn", "run", "Second", "--wait"]).ok();
     page.press(format_args!("rMore{SEND}"));
     page.sees(&card("host1"), "echo: More");
+
+    // A reply whose response is lost does not become steering of its own turn.
+    fleet.model.script("Slow", "gate: slow\nsay: Finished");
+    page.sees(".composer", "Reply to 1");
+    page.eval("void (fetch = (real => (...all) => new Promise(() => real(...all)))(fetch))");
+    page.press(format_args!("{}rSlow{SEND}", Browser::ESCAPE));
+    fleet.model.wait_at("slow", 1);
+    page.reload();
+    page.sees(".composer", "Steer 1");
+    page.press(format_args!("r{SEND}"));
+    page.until("!document.querySelector('textarea').value");
+    assert_eq!(
+        page.eval("performance.getEntries().some(({name}) => name.endsWith('/steer'))"),
+        false
+    );
+    fleet.model.release("slow");
+    page.sees(&card("host1"), "Finished");
+    assert_eq!(fleet.model.count("Slow"), 1);
 }
 
 #[test]

@@ -131,4 +131,9 @@ fn a_task_list_in_another_folder_is_shown_whole_and_not_continued() {
     page.click(".search .row a");
     page.sees(&card("host1"), "echo: Tidy up");
     assert_eq!(page.errors(), NO_ERRORS);
+
+    fleet.run(["--cwd", "~/other", "turn", "run", "question: Which one?"]).ok();
+    page.open(&format!("{}/#/", server.origin));
+    page.sees(".question", "Answer it with");
+    assert_eq!(page.count(".question input"), 0);
 }
