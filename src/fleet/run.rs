@@ -152,7 +152,9 @@ impl Fleet {
         let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
         // A task that could go to another host must not be sent to one that has not answered.
-        let are_pinned = items.iter().all(|item| item.placement == Some(TaskPlacement::Pinned));
+        // Only the first call on a host learns that its toybox has changed, so there must be no second.
+        let may_assume = items.iter().all(|item| item.placement == Some(TaskPlacement::Pinned))
+            && items.iter().map(|item| item.host).collect::<HashSet<_>>().len() == items.len();
         let mut pool = self.pool.new_client();
         let mut entries = vec![None; items.len()];
         let mut reported_codes = HashSet::new();
@@ -194,7 +196,7 @@ impl Fleet {
                         let probe = async move {
                             let usable = match items_are_turns {
                                 true if items_send_code => connection.connect().await.map(drop),
-                                true => find_toybox(&connection, are_pinned).await,
+                                true => find_toybox(&connection, may_assume).await,
                                 false => Ok(()),
                             };
                             WorkerReport::Opened(host, usable)
