@@ -27,6 +27,9 @@ use crate::turn::{RecordMarker, SpareAgent, TurnRecord};
 /// Codex also reads its account's settings from OpenAI when it starts, and we cannot see those change.
 const LONGEST_WAIT: Duration = Duration::from_secs(15 * 60);
 
+/// Nothing else ends a spare whose Codex hangs as it starts.
+const START_LIMIT: Duration = Duration::from_secs(60);
+
 /// How often a waiting spare checks that it is still wanted.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
@@ -127,7 +130,8 @@ impl ToyboxConfig {
             launch.env.insert("SSH_AUTH_SOCK".to_owned(), link);
         }
         let host = HostConnection::on_this_machine(launch);
-        let started = SpareAgent::start(&host, mark, &context.variables, lifetime).await;
+        let start = Box::pin(SpareAgent::start(&host, mark, &context.variables, lifetime));
+        let started = tokio::time::timeout(START_LIMIT, start).await.ok()?;
         started.inspect_err(|fault| tracing::debug!(%fault, "no spare is kept")).ok()
     }
 }

@@ -103,7 +103,10 @@ fn a_turn_on_a_spare_has_its_own_agent_and_leaves_no_process_when_it_dies() {
 fn a_spare_ends_with_its_login_and_its_time() {
     let fleet = fleet_with_spares();
     let host = &fleet.hosts[0];
-    let is_idle = || eventually("no spare is kept", || fleet.processes().is_empty());
+    // A list of processes can miss a spare that its runner is just starting, but its claim is there.
+    let claims = || host.home.join(".local/state/codex-fleet/spares").read_dir().unwrap().count();
+    let is_idle =
+        || eventually("no spare is kept", || claims() == 0 && fleet.processes().is_empty());
     fleet.model.log_in(host, 86_400);
     turn(&fleet, "first", &[]).ok();
     let (_, codex) = ready_spare(&fleet);
