@@ -50,10 +50,12 @@ fn hosts_lose_power(fleet: &ComposeFleet) {
     fleet.stop(&["devbox2", "devbox4"]);
     fleet.release("power");
     wait_until_both_links_are_lost(&mut turn);
-    fleet.start(&["devbox2", "devbox4"]);
+    // If both started now, devbox4 could get the address that the command is trying, and be refused for its key.
+    fleet.start(&["devbox2"]);
     let lost = "failed runner_lost";
     assert_eq!(endings(&turn.finish().exits(1)), [ALL_OK[0], lost, ALL_OK[2], UNKNOWN]);
 
+    fleet.start(&["devbox4"]);
     fleet.wait_until_reachable();
     assert_eq!(endings(&wait(fleet).exits(1)), [ALL_OK[0], lost, ALL_OK[2], "failed turn_lost"]);
     fleet.run("all", &["job", "retry", "last"]).exits(2);

@@ -29,8 +29,11 @@ impl Browser {
 
     pub fn start() -> Self {
         let home = HostSet::named(["browser".into()]);
-        let mut driver =
-            RunningCommand::start(home[0].command(paths::system("chromedriver")).arg("--port=0"));
+        // The driver takes a port that is free for IPv6, and exits if that one is in use for IPv4.
+        let start = r#"for try in 1 2 3 4 5; do "$0" --port=0 && break; done"#;
+        let mut driver = RunningCommand::start(
+            home[0].command("sh").args(["-c", start]).arg(paths::system("chromedriver")),
+        );
         driver.expect("started successfully on port ");
         let url = format!("http://127.0.0.1:{}/session", driver.line().trim_end_matches('.'));
         let profile = format!("--user-data-dir={}", home[0].home.join("profile").display());
