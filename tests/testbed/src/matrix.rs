@@ -23,18 +23,20 @@ macro_rules! matrix {
     (@all $test:ident) => {
         $crate::matrix!(@remote $test);
         $crate::matrix!(@case $test local_builtin Local Builtin);
-        $crate::matrix!(@case $test local_toys_139 Local Toys V139);
+        $crate::matrix!(@extra $test local_toys_139 Local Toys V139);
     };
     (@remote $test:ident) => {
         $crate::matrix!(@ssh $test);
         $crate::matrix!(@case $test connect_none Connect None);
         $crate::matrix!(@case $test connect_builtin Connect Builtin);
-        $crate::matrix!(@case $test connect_toys_139 Connect Toys V139);
+        $crate::matrix!(@extra $test connect_toys_139 Connect Toys V139);
     };
     (@ssh $test:ident) => {
         $crate::matrix!(@case $test ssh_none Ssh None);
         $crate::matrix!(@warm $test);
-        $crate::matrix!(@toys $test);
+        $crate::matrix!(@case $test ssh_toys_139 Ssh Toys V139);
+        $crate::matrix!(@extra $test ssh_toys_140_13 Ssh Toys V140_13);
+        $crate::matrix!(@case $test ssh_toys_140_15 Ssh Toys V140_15);
     };
     (@builtin $test:ident) => {
         $crate::matrix!(@warm $test);
@@ -67,8 +69,12 @@ macro_rules! matrix {
             super::$test(setup.warm());
         }
     };
-    (@case $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {
+    (@extra $($case:tt)+) => {
+        $crate::matrix!(@case #[ignore = "differs little from its neighbours: make toys-test"] $($case)+);
+    };
+    (@case $(#[$attribute:meta])? $test:ident $name:ident $transport:ident $toybox:ident $($dialect:ident)?) => {
         #[test]
+        $(#[$attribute])?
         fn $name() {
             let toybox = $crate::InstalledToybox::$toybox$(($crate::Dialect::$dialect))?;
             super::$test($crate::FleetBuilder::new($crate::TransportKind::$transport, toybox));
