@@ -152,7 +152,7 @@ impl CommandContext {
 
     pub fn jobs(&self, fleet: Fleet) -> CommandResult<JobManager> {
         let journal = Journal::open(&environment::state_folder(&self.home))?;
-        Ok(JobManager { fleet, journal, home: self.home.clone() })
+        Ok(JobManager { fleet, journal, home: self.home.clone(), inventories: Default::default() })
     }
 
     /// Runs `work` on a fleet, prints its events as they come, and then prints its report.

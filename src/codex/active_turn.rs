@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Shared};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -15,6 +15,7 @@ use super::calls::{
 };
 use super::messages::{self, CodexNotification, GoalStatus, ServerRequest};
 use super::opening::{self, OpenThread, ThreadOpening};
+use super::sandbox::{SandboxTrial, ThreadSandbox};
 use super::tracker::{CodexEvent, LIST_LIMIT, TurnTracker, WorkState};
 use crate::protocol::rpc::RpcMessage;
 use crate::protocol::{ApprovalAnswer, ApprovalHandling, Fault, FaultCode, TurnSpec};
@@ -46,6 +47,10 @@ pub struct ActiveTurn {
     /// When to stop waiting for an announced turn.
     start_deadline: Option<Instant>,
     is_thread_closed: bool,
+    /// The thread's sandbox, while it is still to be tried.
+    untried_sandbox: Option<ThreadSandbox>,
+    /// The trial that began when the agent first used a tool.
+    sandbox_trial: Option<Shared<BoxFuture<'static, Result<(), Fault>>>>,
 }
 
 impl ActiveTurn {
@@ -60,6 +65,8 @@ impl ActiveTurn {
             request_count: 0,
             start_deadline: None,
             is_thread_closed: false,
+            untried_sandbox: None,
+            sandbox_trial: None,
         }
     }
 
@@ -107,7 +114,18 @@ impl ActiveTurn {
         self.tracker.activity.thread_id.clone_from(&thread.id);
         self.tracker.rollout.clone_from(&thread.rollout);
         self.tracker.cwd.clone_from(&thread.cwd);
+        let is_put_off = thread.sandbox_trial == SandboxTrial::PutOff;
+        self.untried_sandbox = is_put_off.then(|| thread.sandbox.clone());
+        self.sandbox_trial = None;
         Ok(thread)
+    }
+
+    /// Fails if the agent has used a tool, and a sandbox whose trial was put off does not start.
+    pub async fn confirm_sandbox(&mut self) -> Result<(), Fault> {
+        match self.sandbox_trial.take() {
+            Some(trial) => self.listen_during(trial).await,
+            None => Ok(()),
+        }
     }
 
     pub async fn send_prompt(&mut self, spec: &TurnSpec) -> Result<(), Fault> {
@@ -268,6 +286,12 @@ impl ActiveTurn {
         match message.id {
             Some(rpc_id) => self.receive_request(rpc_id, &method, message.params),
             None => self.receive_notification(&method, message.params),
+        }
+        if let Some(sandbox) = self.untried_sandbox.take_if(|_| self.tracker.ran_tools) {
+            let session = self.session.clone();
+            let narrowest = ThreadSandbox::read_only().probe(&session);
+            let trial = async move { sandbox.confirm(&session, narrowest).await };
+            self.sandbox_trial = Some(trial.boxed().shared());
         }
         let flood = if self.request_count > REQUEST_LIMIT {
             format!("{REQUEST_LIMIT} requests in one turn")

@@ -46,6 +46,7 @@ calls! {
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         pub ephemeral: bool,
     } -> ThreadReply;
+    #[derive(Clone)]
     "thread/resume": ResumeThread {
         pub thread_id: String,
         #[serde(flatten)]

@@ -30,7 +30,7 @@ pub use self::failure::{ErrorKind, classify};
 pub use self::opening::{
     OpenThread, ThreadOpening, certain_limit_reset, check_options, fork_would_drop,
 };
-pub use self::sandbox::ThreadSandbox;
+pub use self::sandbox::{SandboxTrial, ThreadSandbox};
 pub use self::spare::SpareCodex;
 pub use self::start_inputs::ProcessVariables;
 pub use self::terminal_ui::resume_command;

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use futures::FutureExt;
 use jiff::Timestamp;
 use serde_json::json;
@@ -12,7 +13,7 @@ use super::calls::{
     ResumeThread, SetGoalStatus, StartThread, ThreadReply, ThreadSettings, call,
 };
 use super::messages::GoalStatus;
-use super::sandbox::ThreadSandbox;
+use super::sandbox::{SandboxTrial, ThreadSandbox};
 use crate::clock::timeout;
 use crate::protocol::{
     ApprovalPolicy, Fault, FaultCode, SandboxMode, ThreadSpec, TurnOptions, TurnResult, UsageLimit,
@@ -24,11 +25,17 @@ use crate::text::{format_utc, quote};
 /// How long a prompt waits for the account to say whether its limit is used up.
 const LIMIT_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Codex's words for a thread that another Codex has open.
+const OPEN_ELSEWHERE: &str = "active writer";
+
+/// Each of the five pauses is twice the last.
+const FIRST_RESUME_PAUSE: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy)]
 pub struct ThreadOpening {
     /// Sets the effort on the thread, for a prompt that cannot carry it.
     pub sets_effort: bool,
-    /// Whether this app-server has already run a command in a sandbox.
+    /// Whether the sandbox has lately been seen to start. It is then tried only if the agent uses a tool.
     pub has_sandbox_started: bool,
 }
 
@@ -36,6 +43,7 @@ pub struct ThreadOpening {
 pub struct OpenThread {
     pub id: String,
     pub sandbox: ThreadSandbox,
+    pub sandbox_trial: SandboxTrial,
     /// Whether the agent can write files without asking us for approval first.
     pub can_write: bool,
     /// Set if the account has said that it would refuse the prompt until this time.
@@ -137,11 +145,9 @@ pub(super) async fn open(
     });
     let (reply, (config, limits)) = tokio::try_join!(reply, config)?;
     let sandbox = ThreadSandbox::of(&reply);
-    let has_sandbox_started = match early_probe {
-        Some(probe) => probe.await.is_ok(),
-        None => has_sandbox_started,
-    };
-    if !has_sandbox_started && sandbox.is_enforced() {
+    if let Some(early_probe) = early_probe {
+        sandbox.confirm(session, early_probe).await?;
+    } else if !has_sandbox_started && sandbox.is_enforced() {
         sandbox.probe(session).await?;
     }
     if let (Some(asked), Some(given)) = (options.sandbox, sandbox.mode())
@@ -164,6 +170,11 @@ pub(super) async fn open(
     Ok(OpenThread {
         id: reply.thread.id,
         can_write: has_reviewer || sandbox.mode() != Some(SandboxMode::ReadOnly),
+        sandbox_trial: match (sandbox.is_enforced(), has_sandbox_started) {
+            (false, _) => SandboxTrial::NotNeeded,
+            (true, false) => SandboxTrial::Passed,
+            (true, true) => SandboxTrial::PutOff,
+        },
         sandbox,
         limit_reset,
         rollout: reply.thread.path,
@@ -214,7 +225,13 @@ pub(super) async fn resume(
         let objective = super::quoted(&goal.objective);
         warnings.push(format!("the thread's unfinished goal was paused: {objective}"));
     }
-    let resumed = call(session, ResumeThread { thread_id, settings, exclude_turns: true }).await;
+    let request = ResumeThread { thread_id, settings, exclude_turns: true };
+    let pauses = ExponentialBuilder::new().with_min_delay(FIRST_RESUME_PAUSE).with_max_times(5);
+    // The Codex of the thread's last turn may still be exiting.
+    let resumed = (|| call(session, request.clone()))
+        .retry(pauses)
+        .when(|fault| codex_says(fault, OPEN_ELSEWHERE))
+        .await;
     if resumed.is_err() && active_goal.is_some() {
         // Another program may have the thread open, and be working on that goal.
         set_status(GoalStatus::Active).await?;
@@ -274,7 +291,7 @@ fn codex_says(fault: &Fault, words: &str) -> bool {
 }
 
 fn explain_resume_failure(id: &str, fault: Fault) -> Fault {
-    let (state, hint) = if codex_says(&fault, "active writer") {
+    let (state, hint) = if codex_says(&fault, OPEN_ELSEWHERE) {
         ("is open in another Codex", super::CLOSE_ADVICE.into())
     } else if codex_says(&fault, "is archived") {
         ("is archived", hint!["run `codex unarchive ", quote(id), "` on the host, and try again"])

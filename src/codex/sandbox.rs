@@ -20,6 +20,14 @@ pub struct ThreadSandbox {
     asks_first: bool,
 }
 
+/// Whether a command was run in a thread's sandbox as the thread was opened.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SandboxTrial {
+    NotNeeded,
+    Passed,
+    PutOff,
+}
+
 impl ThreadSandbox {
     pub(super) fn of(reply: &ThreadReply) -> Self {
         let profile = reply.active_permission_profile.as_ref().map(|profile| profile.id.clone());
@@ -113,6 +121,18 @@ impl ThreadSandbox {
             disable_timeout: true,
         };
         call(session, params)
+    }
+
+    /// As [`Self::probe`], unless the probe of the [narrowest](Self::read_only) sandbox succeeds.
+    pub(super) async fn confirm(
+        &self,
+        session: &RpcSession,
+        narrowest: impl Future<Output = Result<(), Fault>>,
+    ) -> Result<(), Fault> {
+        if narrowest.await.is_err() && self.is_enforced() {
+            return self.probe(session).await;
+        }
+        Ok(())
     }
 
     /// Fails unless a command can run in the sandbox. During a turn, Codex would tell only the model.

@@ -54,6 +54,8 @@ pub(super) struct WorkList {
     pub items_are_turns: bool,
     /// Whether the probe only connects, so that the turns send their code while the toybox starts.
     pub items_send_code: bool,
+    /// How many items that are not turns a host takes at once.
+    pub items_at_once: fn(&Host) -> usize,
 }
 
 pub(super) struct FinishedWork<T = TurnResult> {
@@ -113,7 +115,14 @@ impl WorkContext {
 
 impl WorkList {
     pub fn new(hosts: Vec<Arc<Host>>, items: Vec<WorkItem>) -> Self {
-        Self { job: None, hosts, items, items_are_turns: false, items_send_code: false }
+        Self {
+            job: None,
+            hosts,
+            items,
+            items_are_turns: false,
+            items_send_code: false,
+            items_at_once: |_| 1,
+        }
     }
 }
 
@@ -140,7 +149,8 @@ impl Fleet {
     }
 
     async fn run_workers(&self, work_list: WorkList, start_work: StartWork<'_>) -> Vec<AnyEntry> {
-        let WorkList { job, hosts, items, items_are_turns, items_send_code } = work_list;
+        let WorkList { job, hosts, items, items_are_turns, items_send_code, items_at_once } =
+            work_list;
         let subject = |index: usize, host: usize| ReportSubject {
             host: hosts[host].name.clone(),
             task: items[index].task.clone(),
@@ -149,7 +159,8 @@ impl Fleet {
             items.iter().enumerate().map(|(index, item)| subject(index, item.host)).collect();
         self.emit(FleetEvent::Planned { job, subjects }).await;
 
-        let slots = hosts.iter().map(|host| if items_are_turns { host.slots } else { 1 });
+        let slots =
+            hosts.iter().map(|host| if items_are_turns { host.slots } else { items_at_once(host) });
         let mut scheduler = Scheduler::new(items.clone(), slots, &self.limits, Timestamp::now());
         // A task that could go to another host must not be sent to one that has not answered.
         // Only the first call on a host learns that its toybox has changed, so there must be no second.

@@ -68,6 +68,10 @@ impl Inventory {
         Ok(all_notes)
     }
 
+    pub fn has_sources(&self) -> bool {
+        !self.sources.is_empty()
+    }
+
     /// The current settings of a host that was selected earlier. No source is run: a host stays one of
     /// its source's for as long as the file has that source, since a busy node may no longer be listed.
     pub fn current(&mut self, earlier: &Host) -> Option<Host> {

@@ -43,6 +43,8 @@ pub struct CollectBatch {
     pub position: Option<String>,
     /// Whether results may still be missing, in which case the collect stays open.
     pub is_partial: bool,
+    /// Whether the host's cursor is already past these results.
+    pub is_cursor_ahead: bool,
 }
 
 impl CollectHistory {
@@ -103,7 +105,8 @@ impl Journal {
         batch: CollectBatch,
     ) -> Result<Vec<(i64, PackedRun)>, Fault> {
         let QueueCursor { queue, cursor, host } = queue_cursor;
-        self.write(|db| {
+        let sync = if batch.is_cursor_ahead { SyncLevel::Full } else { SyncLevel::Normal };
+        self.write_with_sync(sync, |db| {
             let mut insert = db.prepare(
                 "INSERT OR IGNORE INTO collected (queue, cursor, host, key, run) VALUES (?, ?, ?, ?, ?)",
             )?;
@@ -138,23 +141,37 @@ impl Journal {
         .await
     }
 
-    /// The host's undelivered results with row numbers below `before`, oldest first.
+    pub async fn count_undelivered(&self, host: &str, cursor: &str) -> Result<usize, Fault> {
+        let count =
+            "SELECT count(*) FROM collected WHERE host = ? AND cursor = ? AND run IS NOT NULL";
+        self.read(|db| db.query_row(count, [host, cursor], |row| row.get(0)))
+            .await
+            .map(|count: u32| count as usize)
+    }
+
+    /// The host's first `limit` undelivered results with row numbers below `before`, oldest first.
     pub async fn undelivered(
         &self,
         host: &str,
         cursor: &str,
         before: Option<i64>,
+        limit: Option<usize>,
     ) -> Result<Vec<(i64, PackedRun)>, Fault> {
         let select = "SELECT seq, run FROM collected
-                      WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq";
-        let params = (host, cursor, before.unwrap_or(i64::MAX));
+                      WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq LIMIT ?";
+        let params =
+            (host, cursor, before.unwrap_or(i64::MAX), limit.map_or(-1, |limit| limit as i64));
         let numbered_run = |row: &Row| Ok((row.get(0)?, PackedRun::of(&from_json(row, "run")?)));
         self.read(|db| db.prepare(select)?.query_map(params, numbered_run)?.collect()).await
     }
 
     pub async fn mark_delivered(&self, rows: &[i64]) -> Result<(), Fault> {
         self.write(|db| {
-            let mut update = db.prepare("UPDATE collected SET run = NULL WHERE seq = ?")?;
+            // An update in place would leave each key alone on its page, to be written again when it is dropped.
+            let mut update = db.prepare(
+                "REPLACE INTO collected (queue, cursor, key, host)
+                 SELECT queue, cursor, key, host FROM collected WHERE seq = ?",
+            )?;
             rows.iter().try_for_each(|row| update.execute([row]).map(drop))
         })
         .await

@@ -11,7 +11,7 @@ use crate::protocol::{CodeSource, Fault};
 
 #[derive(Default)]
 pub struct HostUse {
-    /// The hosts on which a job that is not pruned has used each cache.
+    /// The hosts on which one of the 500 newest jobs has used each cache.
     pub caches: HashMap<String, HashSet<HostName>>,
     pub live_turns: HashMap<HostName, usize>,
 }
@@ -20,7 +20,8 @@ impl Journal {
     /// It counts only the live turns of the jobs that were started after `since`.
     pub async fn host_use(&self, since: Timestamp) -> Result<HostUse, Fault> {
         let sources = "SELECT DISTINCT plan -> 'host' AS host, plan -> '$.request.source' AS source
-            FROM turns WHERE source IS NOT NULL
+            FROM turns WHERE job IN (SELECT id FROM jobs ORDER BY created_ms DESC LIMIT 500)
+            AND source IS NOT NULL
             AND (status IN ('queued', 'running') OR outcome ->> '$.result.worktree' IS NOT NULL)";
         let live = "SELECT plan -> 'host' AS host, count(*) FROM turns
             WHERE job IN (SELECT id FROM jobs WHERE created_ms > ?)

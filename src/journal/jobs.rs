@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use rusqlite::{OptionalExtension, Row, Transaction, params};
 use serde::{Deserialize, Serialize};
 
+use super::search::TextSearch;
 use super::turns::{CURRENT, insert_turns};
 use super::{Journal, JournalTurn, SyncLevel, from_json, to_json};
 use crate::inventory::Host;
@@ -139,8 +140,19 @@ impl Journal {
 
     /// The newest jobs, newest first.
     pub async fn jobs(&self, limit: usize) -> Result<Vec<JobSummary>, Fault> {
+        self.jobs_matching("", |_| true, limit).await
+    }
+
+    /// The newest of the jobs that are wanted and have `text`, as [`JobSearch`](super::JobSearch) finds it.
+    pub async fn jobs_matching(
+        &self,
+        text: &str,
+        is_wanted: impl Fn(&JobSummary) -> bool,
+        limit: usize,
+    ) -> Result<Vec<JobSummary>, Fault> {
         self.read(|db| {
-            let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC LIMIT ?")?;
+            let mut jobs = db.prepare("SELECT job FROM jobs ORDER BY created_ms DESC")?;
+            let mut texts = TextSearch::new(db, text)?;
             let mut hosts = db.prepare("SELECT name FROM hosts WHERE job = ? ORDER BY rowid")?;
             let counts = "SELECT json_quote(status) AS status, count(*),
                 iif(status = 'queued', plan ->> 'stage', NULL) AS stage,
@@ -148,7 +160,7 @@ impl Journal {
             let mut statuses = db.prepare(&format!("{counts} WHERE {CURRENT} GROUP BY 1, 3, 4"))?;
             let mut unshown =
                 db.prepare("SELECT count(*) FROM turns WHERE job = ? AND NOT shown")?;
-            let mut summarize = |job: Job| {
+            let mut summarize = |job: Job| -> rusqlite::Result<_> {
                 let id = [&job.id];
                 let mut counts = BTreeMap::new();
                 let mut rows = statuses.query(id)?;
@@ -165,8 +177,17 @@ impl Journal {
                     job,
                 })
             };
-            let limit = i64::try_from(limit).unwrap_or(-1);
-            jobs.query_map([limit], |row| summarize(from_json(row, "job")?))?.collect()
+            let mut found = Vec::new();
+            let mut rows = jobs.query([])?;
+            while found.len() < limit
+                && let Some(row) = rows.next()?
+            {
+                let job: Job = from_json(row, "job")?;
+                if texts.is_in(&job.id, |_| true)? {
+                    found.extend(Some(summarize(job)?).filter(&is_wanted));
+                }
+            }
+            Ok(found)
         })
         .await
     }

@@ -15,6 +15,7 @@ mod plan;
 mod replies;
 mod search;
 mod state;
+mod sync;
 mod turns;
 mod working;
 
@@ -24,6 +25,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use rusqlite::backup::Backup;
 use rusqlite::types::Type;
 use rusqlite::{Connection, Row, Transaction, TransactionBehavior};
@@ -40,6 +42,7 @@ pub use self::plan::{TaskNotes, TaskPlacement, TurnPlan};
 pub use self::replies::ReplyRecord;
 pub use self::search::{JobCursor, JobSearch};
 pub use self::state::{ExecutorKind, JournalTurn, TaskEvent, TaskState};
+use self::sync::LogSyncer;
 pub use self::turns::TurnScope;
 pub use self::working::WorkingTurn;
 use crate::protocol::{Fault, FaultCode, JobId, hint};
@@ -56,6 +59,8 @@ pub struct Journal {
     writer: Arc<Mutex<Connection>>,
     /// A second connection, so that a read does not wait behind a queue of writes.
     reader: Arc<Mutex<Connection>>,
+    /// `None` if the file system allows no write-ahead log, and SQLite syncs each commit itself.
+    syncer: Option<Arc<LogSyncer>>,
     /// The fault that every write gets, if the disk is full and this is only a copy in memory.
     unwritable: Option<Fault>,
 }
@@ -64,13 +69,12 @@ pub struct Journal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JournalRevision(i64);
 
-/// SQLite's `synchronous` setting for one write.
-#[derive(Clone, Copy, strum::IntoStaticStr)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum SyncLevel {
-    /// The write survives a power cut.
-    Full,
     /// The write survives only the end of the process, which suffices for what can be learned again.
     Normal,
+    /// The write survives a power cut.
+    Full,
 }
 
 impl Journal {
@@ -113,8 +117,14 @@ impl Journal {
             return Err(Fault::new(FaultCode::NewerFormat, message)
                 .hint("use the later release that wrote it"));
         }
-        let settings =
-            "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
+        let mode = connection.query_row("PRAGMA journal_mode = WAL", [], |row| row.get(0));
+        let has_log = mode.map(|mode: String| mode == "wal").map_err(failed)?;
+        let mut syncer = None;
+        if let Some(database) = connection.path().filter(|_| has_log) {
+            syncer = Some(Arc::new(LogSyncer::new(format!("{database}-wal").into())));
+            connection.pragma_update(None, "synchronous", "NORMAL").map_err(failed)?;
+        }
+        let settings = "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;";
         connection.execute_batch(settings).map_err(failed)?;
         // A plain fsync on macOS leaves the data in the drive's cache. Other systems ignore this.
         connection.pragma_update(None, "fullfsync", true).map_err(failed)?;
@@ -131,7 +141,7 @@ impl Journal {
             Some(_) => writer.clone(),
             None => Arc::new(Mutex::new(connect().map_err(failed)?)),
         };
-        Ok(Self { folder: Arc::new(folder.to_owned()), writer, reader, unwritable })
+        Ok(Self { folder: Arc::new(folder.to_owned()), writer, reader, syncer, unwritable })
     }
 
     pub fn folder(&self) -> &Path {
@@ -164,11 +174,18 @@ impl Journal {
         work: impl FnOnce(&Transaction) -> rusqlite::Result<T>,
     ) -> Result<T, Fault> {
         self.unwritable.clone().map_or(Ok(()), Err)?;
+        let syncer = self.syncer.as_ref().filter(|_| sync == SyncLevel::Full);
+        let _place = OptionFuture::from(syncer.map(|syncer| syncer.admit())).await;
         let mut writer = self.writer.lock().await;
-        self.transact(|| {
-            writer.pragma_update(None, "synchronous", <&str>::from(sync))?;
-            finish(writer.transaction_with_behavior(TransactionBehavior::Immediate)?, work)
-        })
+        let behavior = TransactionBehavior::Immediate;
+        let value = self.transact(|| finish(writer.transaction_with_behavior(behavior)?, work))?;
+        drop(writer);
+        // There is no await after the commit, so a caller that is dropped has written nothing.
+        if let Some(syncer) = syncer {
+            let synced = tokio::task::block_in_place(|| syncer.sync());
+            synced.map_err(|error| Fault::storage(&self.folder.join(FILE), error))?;
+        }
+        Ok(value)
     }
 
     fn transact<T>(&self, work: impl FnOnce() -> rusqlite::Result<T>) -> Result<T, Fault> {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use rusqlite::{Statement, params};
+use rusqlite::{Connection, Statement, params};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::Journal;
@@ -28,7 +28,7 @@ pub struct JobCursor {
 }
 
 pub struct JobSearch<'a> {
-    /// Every job has the empty text.
+    /// It is looked for, in any case, in the id, request id, title, prompts, task names and answers.
     pub text: &'a str,
     /// Only the jobs on these hosts count, and only these hosts' answers.
     pub hosts: Option<&'a HashSet<&'a str>>,
@@ -38,29 +38,36 @@ pub struct JobSearch<'a> {
     pub read_limit: usize,
 }
 
-impl Journal {
-    /// The jobs that have `text`, in any case, in their id, request id, title, prompts, task names
-    /// or answers.
-    pub async fn search_jobs(&self, text: &str) -> Result<HashSet<JobId>, Fault> {
-        let all = usize::MAX;
-        let search =
-            JobSearch { text, hosts: None, before: None, found_limit: all, read_limit: all };
-        Ok(self.search_page(search).await?.0.into_iter().collect())
+/// Looks for one text in job after job. Every job has the empty text.
+pub(super) struct TextSearch<'db> {
+    texts: Statement<'db>,
+    wanted: String,
+}
+
+impl<'db> TextSearch<'db> {
+    pub fn new(db: &'db Connection, text: &str) -> rusqlite::Result<Self> {
+        // SQLite's own comparisons know the case of ASCII letters only.
+        Ok(Self { texts: db.prepare(TEXTS)?, wanted: text.to_lowercase() })
     }
 
-    /// One page of [`Self::search_jobs`], newest first, and where the next begins if there are older jobs.
+    /// `is_ours` says whether a host's texts count.
+    pub fn is_in(&mut self, job: &str, is_ours: impl Fn(&str) -> bool) -> rusqlite::Result<bool> {
+        Ok(self.wanted.is_empty() || has_text(&mut self.texts, job, &self.wanted, is_ours)?)
+    }
+}
+
+impl Journal {
+    /// One page of the jobs, newest first, and where the next begins if there are older jobs.
     pub async fn search_page(
         &self,
         search: JobSearch<'_>,
     ) -> Result<(Vec<JobId>, Option<JobCursor>), Fault> {
-        // SQLite's own comparisons know the case of ASCII letters only.
-        let wanted = search.text.to_lowercase();
         let is_ours = |host: &str| search.hosts.is_none_or(|hosts| hosts.contains(host));
         let newest = JobCursor { created_ms: i64::MAX, id: String::new() };
         let mut cursor = search.before.clone().unwrap_or(newest);
         self.read(|db| {
             let mut hosts = db.prepare("SELECT name, name FROM hosts WHERE job = ?1")?;
-            let mut texts = db.prepare(TEXTS)?;
+            let mut texts = TextSearch::new(db, search.text)?;
             let mut jobs = db.prepare(OLDER_JOBS)?;
             let mut rows = jobs.query(params![cursor.created_ms, cursor.id])?;
             let mut found = Vec::new();
@@ -72,7 +79,7 @@ impl Journal {
                 read_count += 1;
                 cursor = JobCursor { created_ms: row.get(0)?, id: row.get(1)? };
                 if has_text(&mut hosts, &cursor.id, "", is_ours)?
-                    && has_text(&mut texts, &cursor.id, &wanted, is_ours)?
+                    && texts.is_in(&cursor.id, is_ours)?
                 {
                     found.push(JobId::from(cursor.id.clone()));
                 }

@@ -168,19 +168,15 @@ impl Journal {
 
     /// Stores how a sent turn stands. A stored ending is never overwritten.
     pub async fn save_outcome(&self, turn: &JournalTurn) -> Result<(), Fault> {
-        // Only the journal has the ids with which a supervised turn can be found again.
-        let has_ids = turn.is_supervised() && turn.result().turn_id.is_some();
-        let can_be_lost = turn.outcome.status.is_live() && !has_ids;
-        let sync = if can_be_lost { SyncLevel::Normal } else { SyncLevel::Full };
-        self.write_with_sync(sync, |db| save_outcome(db, turn)).await
+        self.write_with_sync(sync_for(turn), |db| save_outcome(db, turn)).await
     }
 
-    /// As [`Self::save_outcome`], when no person sees the outcome. Its approval is stored as
+    /// As [`Self::save_outcome`], when no person sees the outcomes. An approval is stored as
     /// `unshown`, unless an earlier command has shown it.
-    pub async fn save_unshown_outcome(&self, turn: &JournalTurn) -> Result<(), Fault> {
-        let mut result = turn.result();
-        let Some(approval) = result.approval.take() else { return self.save_outcome(turn).await };
-        self.write(|db| {
+    pub async fn save_unshown_outcomes(&self, turns: &[JournalTurn]) -> Result<(), Fault> {
+        let save = |db: &Transaction, turn: &JournalTurn| {
+            let mut result = turn.result();
+            let Some(approval) = result.approval.take() else { return save_outcome(db, turn) };
             let shown = stored_copy(db, turn)?.and_then(|stored| stored.result().approval);
             let mut turn = turn.clone();
             if shown.as_ref() != Some(&approval) {
@@ -188,8 +184,9 @@ impl Journal {
                     Some(TurnResult { unshown_approval: Some(approval), ..result });
             }
             save_outcome(db, &turn)
-        })
-        .await
+        };
+        let Some(sync) = turns.iter().map(sync_for).max() else { return Ok(()) };
+        self.write_with_sync(sync, |db| turns.iter().try_for_each(|turn| save(db, turn))).await
     }
 
     /// For each pair, adds the second turn to the task if the first is still the task's last turn,
@@ -225,6 +222,13 @@ impl Journal {
         })
         .await
     }
+}
+
+fn sync_for(turn: &JournalTurn) -> SyncLevel {
+    // Only the journal has the ids with which a supervised turn can be found again.
+    let has_ids = turn.is_supervised() && turn.result().turn_id.is_some();
+    let can_be_lost = turn.outcome.status.is_live() && !has_ids;
+    if can_be_lost { SyncLevel::Normal } else { SyncLevel::Full }
 }
 
 fn pruned() -> Fault {

@@ -24,6 +24,9 @@ const RUNS_COST: usize = RESULT_COST * 2 / 3;
 /// The cost of a row, apart from its host's name and its results.
 const ROW_COST: usize = 150;
 
+/// More results than fit in one call.
+const PAGE: usize = RUNS_COST / ROW_COST + 1;
+
 #[tool_router(router = collect_tools, vis = "pub(super)")]
 impl McpServer {
     /// Collect the results of deferred turns, which the user queued with `codex-fleet deferred`, that
@@ -43,10 +46,11 @@ impl McpServer {
         let hosts = self.hosts(params.hosts.as_ref())?;
         let jobs = &self.service.jobs;
         let queues = self.service.queues();
-        let (report, mut delivery) = queues.collect(&jobs.journal, &hosts, CURSOR, None).await?;
+        let (report, mut delivery) =
+            queues.collect(&jobs.journal, &hosts, CURSOR, None, Some(PAGE)).await?;
 
         let mut cost_left = RUNS_COST;
-        let mut total = 0;
+        let mut total = delivery.left_in_journal;
         let mut delivered = HashMap::new();
         let mut result = ToolResult::of(&report, |entry| {
             let batch = entry.result().and_then(|result| result.reply.as_ref());

@@ -67,6 +67,9 @@ pub enum ToyboxMethod {
     /// Run the intents that are due, those found in the workspace too.
     #[strum(to_string = "deferred.runDue", props(effects = "external-write"))]
     DeferredRunDue,
+    /// Say which queue this is, and whether the client has reached it through another host.
+    #[strum(to_string = "deferred.visit", props(effects = "writes-local"))]
+    DeferredVisit,
     /// Give the delegations that have ended.
     #[strum(to_string = "delegation.flushResults", props(effects = "read-only"))]
     DelegationFlushResults,
@@ -124,6 +127,9 @@ pub enum ToyboxMethod {
     /// Give the params that a turn was started with.
     #[strum(to_string = "runner.read", props(effects = "read-only"))]
     RunnerRead,
+    /// Remove a task's worktree and snapshots, unless they have work that is nowhere else.
+    #[strum(to_string = "runner.removeTask", props(effects = "writes-local"))]
+    RunnerRemoveTask,
     /// Give a turn's outcome, or write a tombstone if there is no such turn.
     #[strum(to_string = "runner.seal", props(effects = "writes-local"))]
     RunnerSeal,

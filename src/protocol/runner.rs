@@ -1,5 +1,7 @@
 //! The params and replies of the built-in toybox's `runner.*` methods.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -194,6 +196,19 @@ pub struct RunnerWithdraw {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunnerTarget {
     pub id: RecordId,
+}
+
+/// `runner.list`. Release 0.1.0 ignores it, and lists every turn.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RunnerFilter {
+    /// `None` for all jobs.
+    pub jobs: Option<HashSet<JobId>>,
+}
+
+impl RunnerFilter {
+    pub fn takes(&self, origin: &TurnOrigin) -> bool {
+        self.jobs.as_ref().is_none_or(|jobs| jobs.contains(&origin.job))
+    }
 }
 
 /// The reply to `runner.list`, oldest first.

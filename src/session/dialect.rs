@@ -87,6 +87,9 @@ impl StateFiles {
     }
 }
 
+/// Shell functions for the folders in which a toybox keeps its state.
+pub const STATE_FUNCTIONS: &str = include_str!("state.sh");
+
 /// The built-in toybox's name for a method. The clients of 0.140 call the queue `dispatch`.
 pub fn builtin_method_name(method: &str) -> String {
     method.replacen("dispatch.", "deferred.", 1)

@@ -14,6 +14,7 @@ mod login;
 mod meter;
 mod peer;
 mod process;
+mod queue_visit;
 mod ready_shells;
 mod recall;
 mod report;
@@ -27,7 +28,8 @@ pub use self::command_shell::{CommandShell, ShellCommandOutput};
 pub use self::connection::{ConnectOptions, HostConnection};
 pub use self::detach::{require_detach, try_detach};
 pub use self::dialect::{
-    STATE_FOLDERS, StateFiles, builtin_method_name, builtin_queue_folder, is_unknown_run,
+    STATE_FOLDERS, STATE_FUNCTIONS, StateFiles, builtin_method_name, builtin_queue_folder,
+    is_unknown_run,
 };
 pub use self::launch::{
     LaunchFolder, TURN_VARIABLE, app_server_args, clear_turn_mark, mark_functions, minify_shell,
@@ -37,6 +39,7 @@ pub use self::login::login_expiry;
 pub use self::meter::TransferMeter;
 pub use self::peer::{parse_raw_reply, parse_reply};
 pub use self::process::output_too_large;
+pub use self::queue_visit::visit_queue;
 pub use self::report::LaunchFacts;
 pub use self::rpc_session::{CodexListener, RpcSession};
 pub use self::script::{

@@ -1,5 +1,5 @@
 //! What one command learns about a host and leaves with its kept login, so that the next need not ask.
-//! A note is only a guess: the launch script checks each one on the host before it is relied on.
+//! A note is only a guess, and is checked on the host before a result depends on it.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -35,6 +35,16 @@ pub(super) struct GreetingNote {
 /// What the launch of the workspace's built-in toybox has reported.
 #[derive(Serialize, Deserialize, PartialEq)]
 pub(super) struct WorkspaceNote(pub LaunchFacts);
+
+/// Whether Codex's sandbox started when it was last tried.
+#[derive(Serialize, Deserialize, PartialEq)]
+pub(super) struct SandboxNote(pub bool);
+
+impl HostNote for SandboxNote {
+    fn scope(launch: &LaunchSettings) -> Value {
+        json!(["sandbox", launch.codex_command, launch.codex_args, launch.path_prepend, launch.env])
+    }
+}
 
 impl HostNote for PathNote {
     fn scope(launch: &LaunchSettings) -> Value {

@@ -9,8 +9,8 @@ use super::ToyboxServer;
 use crate::protocol::rpc::{RawJson, raw};
 use crate::protocol::runner::{RunnerTarget, ToyboxFeature};
 use crate::protocol::{Fault, FaultCode, PROTOCOL, ToyboxMethod};
-use crate::session::{HostConnection, builtin_method_name};
-use crate::workspace::DiffRequest;
+use crate::session::builtin_method_name;
+use crate::workspace::{DiffRequest, PruneRequest};
 
 impl ToyboxServer {
     pub(super) async fn call(&self, name: &str, params: RawJson) -> Result<RawJson, Fault> {
@@ -36,6 +36,7 @@ impl ToyboxServer {
             DeferredRead => self.read_intent(parse(params)?).await,
             DeferredReadMany => self.read_intents(parse(params)?).await,
             DeferredRunDue => self.run_due_intents(parse(params)?).await.map(raw),
+            DeferredVisit => Box::pin(self.visit_queue(parse(params)?)).await.map(raw),
             DelegationFlushResults => self.flush_results(parse(params)?).await.map(raw),
             DelegationList => self.list_delegations(parse(params)?).await.map(raw),
             DelegationListGroups => self.list_groups().await.map(raw),
@@ -47,13 +48,16 @@ impl ToyboxServer {
             RunnerAnswer => done(self.answer_turn(parse(params)?)),
             RunnerCancel => done(self.cancel_turn(parse(params)?).await),
             RunnerDiff => {
-                let connection = HostConnection::on_this_machine(self.config.launch.clone());
-                Box::pin(parse::<DiffRequest>(params)?.serve(&connection)).await.map(raw)
+                Box::pin(parse::<DiffRequest>(params)?.serve(&self.app.connection)).await.map(raw)
             }
             RunnerEvents => self.poll_turn(parse(params)?).await.map(raw),
-            RunnerList => self.list_turns_and_due_tasks().await.map(raw),
+            RunnerList => self.list_turns_and_due_tasks(parse(params)?).await.map(raw),
             RunnerPrune => done(self.prune_turn(parse(params)?).await),
             RunnerRead => self.record(&parse::<RunnerTarget>(params)?.id)?.start().map(raw),
+            RunnerRemoveTask => {
+                let _one_at_a_time = self.task_removal.lock().await;
+                done(parse::<PruneRequest>(params)?.run(&self.app.connection).await)
+            }
             RunnerSeal => self.seal_turn(parse(params)?).await.map(raw),
             RunnerStart => self.start_turn(parse(params)?).await.map(raw),
             RunnerSteer => done(self.steer_turn(parse(params)?)),

@@ -58,6 +58,8 @@ struct ToyboxServer {
     app: app::AppPassThrough,
     delegations: delegations::DelegationStore,
     queue: queue::QueueSessionState,
+    /// Tasks can share a checkout or a repository, whose locks their removal takes.
+    task_removal: tokio::sync::Mutex<()>,
     /// Canceled when the client closes our stdin. Calls then stop waiting on its behalf.
     closing: CancellationToken,
     /// Canceled by `workspace.stop`.
@@ -70,6 +72,7 @@ impl ToyboxServer {
             app: app::AppPassThrough::new(config.launch.clone(), outbox),
             delegations: delegations::DelegationStore::new(&config.home, config.workspace()),
             queue: queue::QueueSessionState::default(),
+            task_removal: Default::default(),
             closing: CancellationToken::new(),
             task_stop: CancellationToken::new(),
             config,

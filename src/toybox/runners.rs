@@ -132,13 +132,19 @@ impl ToyboxServer {
         Ok(())
     }
 
+    pub(super) fn record(&self, id: &RecordId) -> Result<TurnRecord, Fault> {
+        self.config.home.runners().get(id)
+    }
+}
+
+impl ToyboxConfig {
     pub(super) fn list_turns(&self) -> Result<RunnerListing, Fault> {
         let summarize = |record: &TurnRecord| {
             let marker = record.marker()?;
             // A withdrawn turn's task is listed by the host to which it has moved.
             let ours = !record.is_withdrawn()
                 && record.is_of_this_machine(&marker)
-                && marker.launch.cwd.as_deref() == Some(self.config.workspace());
+                && marker.launch.cwd.as_deref() == Some(self.workspace());
             let summary = |RunnerStart { spec, origin, .. }| {
                 Some(RunnerSummary { origin: origin?, spec, created_at: marker.created_at })
             };
@@ -146,7 +152,7 @@ impl ToyboxServer {
         };
         let mut listing =
             RunnerListing { now: Some(jiff::Timestamp::now()), ..RunnerListing::default() };
-        for record in self.config.home.runners().all()? {
+        for record in self.home.runners().all()? {
             match summarize(&record) {
                 Ok(summary) => listing.turns.extend(summary),
                 Err(fault) => listing.unreadable.push(fault),
@@ -156,12 +162,6 @@ impl ToyboxServer {
         Ok(listing)
     }
 
-    pub(super) fn record(&self, id: &RecordId) -> Result<TurnRecord, Fault> {
-        self.config.home.runners().get(id)
-    }
-}
-
-impl ToyboxConfig {
     pub(super) fn detach(&self, record: &TurnRecord, lock: File) -> Result<(), Fault> {
         self.detach_as(&["run", record.id()], record, lock)
     }

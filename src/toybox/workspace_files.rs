@@ -70,6 +70,15 @@ impl NoFollowFolder {
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
+    pub fn has_name_ending(&self, ending: &str) -> io::Result<bool> {
+        for entry in Dir::read_from(&self.0)? {
+            if entry?.file_name().to_bytes().ends_with(ending.as_bytes()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> io::Result<T> {
         let bytes = read_regular_file(&self.0, name.as_ref(), OFlags::NOFOLLOW)?;
         let damaged = |why: String| {

@@ -106,7 +106,10 @@ impl TurnPipeline<'_> {
         let may_have_children = has_failed || self.has_run_commands();
         self.host.expect_launches(may_have_children.into());
         let end_processes = async {
-            let is_codex_left = self.spare.is_some_and(SpareCodex::is_running);
+            // A Codex that has only answered has stored its thread. On a kept login nothing cuts its
+            // exit short, so the result need not wait a round trip for that.
+            let is_codex_left = self.spare.is_some_and(SpareCodex::is_running)
+                || (!may_have_children && self.host.is_login_kept());
             let mut exits = vec![self.connection.wait_for_exits()];
             exits.extend((!is_codex_left).then(|| self.agent_connection.wait_for_exits()));
             let have_exited = !futures::future::join_all(exits).await.contains(&false);

@@ -16,10 +16,9 @@ use crate::protocol::delegation::{
     DelegationStep, TargetFolder,
 };
 use crate::protocol::{Fault, FaultCode, ToyboxMethod, TurnSpec};
-use crate::session::{HostConnection, LaunchFolder, RpcSession, ShellScript, minify_shell};
-
-/// The shell functions `enter` and `hide_from_git`, for codex-toys' folders in a workspace.
-pub const STATE_FUNCTIONS: &str = include_str!("state.sh");
+use crate::session::{
+    HostConnection, LaunchFolder, RpcSession, STATE_FUNCTIONS, ShellScript, minify_shell,
+};
 
 /// A delegation's folder and its workspace, with all links resolved.
 pub struct DelegationFolders {

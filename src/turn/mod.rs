@@ -33,11 +33,12 @@ pub use self::lost::{kill_processes, recover};
 pub use self::notices::{NoticeSubject, Notifier};
 pub use self::record::{
     RecordDurability, RecordMarker, RecordStore, RecordWriter, TurnControl, TurnRecord,
+    queued_poll_pause,
 };
 use self::rounds::FollowUp;
 pub use self::spare::SpareAgent;
 use self::workspace_steps::{CheckoutAccess, TurnWorkspace};
-use crate::codex::{self, ActiveTurn, OpenThread, SpareCodex, ThreadOpening};
+use crate::codex::{self, ActiveTurn, OpenThread, SandboxTrial, SpareCodex, ThreadOpening};
 use crate::protocol::{
     Fault, FaultCode, Outcome, RecordId, SandboxMode, Status, ThreadSpec, TurnEvent, TurnPhase,
     TurnResult, TurnSpec,
@@ -180,7 +181,10 @@ impl TurnPipeline<'_> {
             let wanted = reopening.as_ref().unwrap_or(*spec);
             let how = ThreadOpening {
                 sets_effort: delegate.is_some(),
-                has_sandbox_started: spare.is_some_and(|spare| spare.has_sandbox_started),
+                has_sandbox_started: match spare {
+                    Some(spare) => spare.has_sandbox_started,
+                    None => agent_connection.has_sandbox_started(),
+                },
             };
             let request_thread = |session: &RpcSession| {
                 let request = || ActiveTurn::request_thread(session, wanted, how);
@@ -202,6 +206,9 @@ impl TurnPipeline<'_> {
                 }
                 None => codex.await_thread(request.expect("the thread was requested")).await?,
             };
+            if thread.sandbox_trial == SandboxTrial::Passed {
+                agent_connection.remember_sandbox(true).await;
+            }
             thread.report(result);
             thread.check_usage_limit(result)?;
             thread.sandbox.check_verify(&spec.checks)?;

@@ -96,7 +96,12 @@ impl TurnPipeline<'_> {
             tracing::debug!(%fault, "the limit's reset time stays unknown");
         }
         self.save_result();
-        self.codex().tracker.verdict()
+        self.codex().tracker.verdict()?;
+        let confirmed = self.codex().confirm_sandbox().await;
+        if confirmed.is_err() {
+            self.host.remember_sandbox(false).await;
+        }
+        confirmed
     }
 
     /// What the user has steered since the last round goes with the prompt.

@@ -175,7 +175,9 @@ impl SentState {
         let shown_job = &*self.job.insert(shown_job);
 
         let mut changed = Vec::new();
+        let mut ended = Vec::new();
         for turns in history.chunk_by(|left, right| left.position == right.position) {
+            let changed_before = changed.len();
             for (number, turn) in turns.iter().enumerate() {
                 let sent = self.turns.get(&(turn.position, number));
                 if sent.is_some_and(|sent| visible_state(sent) == visible_state(turn)) {
@@ -192,10 +194,13 @@ impl SentState {
                 changed.push(StreamedTurn::new(turn, number, shown_job));
                 self.turns.insert((turn.position, number), turn.clone());
             }
+            let last =
+                turns.last().filter(|last| changed.len() > changed_before && last.has_ended());
+            ended.extend(last.map(|last| last.position));
         }
-        if !changed.is_empty() {
-            // A turn may have ended since the selection was read.
-            monitor.mark_shown(&monitor.open(job_name).await?, TurnScope::All).await;
+        if !ended.is_empty() {
+            // If this fails, the job is only kept for longer.
+            let _ = state.service.jobs.journal.mark_shown(&job.id, &ended, TurnScope::All).await;
         }
         update.turns = non_empty(changed);
 

@@ -9,6 +9,7 @@ use futures::future::try_join_all;
 use super::change::{self, ChangeSet, GitFilter, ObjectId, PathChange};
 use super::git_shell::{GitShell, GitStep, git_fault, with_context};
 use super::merge::{self, ChangeState};
+use super::objects::BuiltTree;
 use super::record::TaskWork;
 use super::stored_task::TaskCommit;
 use super::task::{OpenTask, TaskAddress};
@@ -158,13 +159,14 @@ async fn prepare(
     let switches =
         async { Ok(may_switch && (task.is_worktree() || files_have_changes(shell, &work).await?)) };
     let tree = build_tree(shell, base.as_ref(), &work.changes, &delivered);
-    let (tree, switches) = tokio::try_join!(tree, switches)?;
+    let (BuiltTree { id: tree, changes }, switches) = tokio::try_join!(tree, switches)?;
     let parent = tip.or(base.as_ref());
     let index_base = if switches || branch.is_current { branch.head.as_ref() } else { Some(&tree) };
-    let (added, moved) = tokio::try_join!(
-        shell.diff_trees(parent, Some(&tree)),
-        shell.diff_trees(index_base, Some(&tree)),
-    )?;
+    let diff_from = async |old: Option<&ObjectId>| match old == base.as_ref() {
+        true => Ok(changes.clone()),
+        false => shell.diff_trees(old, Some(&tree)).await,
+    };
+    let (added, moved) = tokio::try_join!(diff_from(parent), diff_from(index_base))?;
     let is_new = !added.is_empty();
     if branch.tip.is_some() && !can_extend && (is_new || parent != branch.tip.as_ref()) {
         let reason = "exists already, and the task's checkout is not on it";
@@ -228,7 +230,7 @@ async fn join_bases(
             let edit = PathChange::new(ours.get(&path).cloned(), resolved.get(&path).cloned());
             edits.insert(path, edit);
         }
-        tree = shell.build_tree(Some(&tree), &edits).await?;
+        tree = shell.build_tree(Some(&tree), &edits).await?.id;
     }
     make_commit(shell, &tree, "Merge", bases).await.map(Some)
 }
@@ -254,7 +256,7 @@ async fn build_tree(
     base: Option<&ObjectId>,
     changes: &ChangeSet,
     delivered: &ChangeSet,
-) -> Result<ObjectId, Fault> {
+) -> Result<BuiltTree, Fault> {
     merge::deliver_to_tree(shell, base, changes, delivered).await?.map_err(|conflicting| {
         let message =
             "the task's changes rest on work that is not committed, or that has been rewritten:";

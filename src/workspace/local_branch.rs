@@ -135,11 +135,11 @@ impl LocalBranch {
                 hint!["switch to the branch, and ", JobApply, " with --task marks the conflicts"];
             Fault::new(FaultCode::Conflict, message).quoting(&path::list(&conflicting)).hint(hint)
         })?;
-        if shell.diff_trees(parent, Some(&tree)).await?.is_empty() {
+        if tree.changes.is_empty() {
             return Ok(latest);
         }
         let message = format!("{message}\n\n{TRAILER}: {checkout_id} {fingerprint}");
-        let commit = make_commit(shell, &tree, &message, parent).await?;
+        let commit = make_commit(shell, &tree.id, &message, parent).await?;
         added.has_lfs_content |= received.has_lfs_content;
         Ok(Some(added.tip.insert(commit).to_string()))
     }

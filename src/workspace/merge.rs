@@ -9,6 +9,7 @@ use futures::future::try_join_all;
 use self::MergeResult::{Binary, Clean, Incompatible, Marked};
 use super::change::{ChangeSet, FileVersion, GitFilter, ObjectId, PathChange, VersionMap};
 use super::git_shell::{GitShell, GitStep};
+use super::objects::BuiltTree;
 use super::parse;
 use super::path::{PathSet, RepoPath};
 use crate::protocol::Fault;
@@ -233,13 +234,13 @@ pub(super) async fn deliver_to_tree(
     base: Option<&ObjectId>,
     changes: &ChangeSet,
     delivered: &ChangeSet,
-) -> Result<Result<ObjectId, PathSet>, Fault> {
+) -> Result<Result<BuiltTree, PathSet>, Fault> {
     let ours = shell.versions_in(base, &delivery_paths(changes, delivered)).await?;
     let merged = deliver(shell, changes, delivered, &ours).await?;
     let (edits, mut conflicting) = split_clean(merged, &ours);
     let tree = shell.build_tree(base, &edits).await?;
     // git silently drops a file or folder that is in the way of a new one. Count that as a conflict.
-    let actual = shell.diff_trees(base, Some(&tree)).await?;
+    let actual = &tree.changes;
     conflicting.extend(actual.keys().filter(|path| !edits.contains_key(path)).cloned());
     conflicting.extend(edits.into_keys().filter(|path| !actual.contains_key(path)));
     Ok(if conflicting.is_empty() { Ok(tree) } else { Err(conflicting) })

@@ -58,7 +58,7 @@ use self::git_shell::GitShell;
 pub use self::local_branch::{AddedCommits, LocalBranch, ReceivedChanges};
 pub use self::pack::too_large;
 pub use self::package::ChangePackage;
-pub use self::prune::{PruneMode, PrunePermit, check_prune};
+pub use self::prune::{PruneMode, PruneRequest};
 pub use self::push::{PushSpec, push};
 pub use self::remote::BaseChoice;
 pub use self::source::*;

@@ -7,6 +7,12 @@ use super::parse;
 use super::path::{PathSet, RepoPath};
 use crate::protocol::Fault;
 
+pub struct BuiltTree {
+    pub id: ObjectId,
+    /// How it really differs from the tree that it was built on.
+    pub changes: ChangeSet,
+}
+
 impl GitShell {
     /// Gives later steps a new scratch folder, and returns its name. It is removed when the shell
     /// exits, unless the task's record names it. `start` is the snapshot to compare with.
@@ -70,9 +76,11 @@ impl GitShell {
         &self,
         base: Option<&ObjectId>,
         changes: &ChangeSet,
-    ) -> Result<ObjectId, Fault> {
-        let step = GitStep::new("build_tree").arg(ObjectId::or_empty(base));
-        ObjectId::parse(&self.run(step.input(change::index_entries(changes))).await?)
+    ) -> Result<BuiltTree, Fault> {
+        let step = GitStep::new("build_and_compare").arg(ObjectId::or_empty(base));
+        let printed = self.run(step.input(change::index_entries(changes))).await?;
+        let [id, diff] = parse::split(&printed);
+        Ok(BuiltTree { id: ObjectId::parse(id)?, changes: parse::raw_diff(diff)? })
     }
 
     /// Sets each change's filter. This must happen while the checkout still has the attributes that

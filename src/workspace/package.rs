@@ -35,11 +35,14 @@ impl ChangePackage {
         let work = task.complete_work().await?;
         let shell = &task.shell;
         let mut changes = work.changes.clone();
-        let (diff, _) = tokio::try_join!(
-            summary::describe(shell, &task.stored.record, &work),
-            try_join_all(changes.iter_mut().map(|(path, change)| use_content(shell, path, change))),
-        )?;
-        let pack = BlobPack::fetch(shell, change::blobs(&changes), limit).await?;
+        let fetch = async {
+            let contents =
+                changes.iter_mut().map(|(path, change)| use_content(shell, path, change));
+            try_join_all(contents).await?;
+            BlobPack::fetch(shell, change::blobs(&changes), limit).await
+        };
+        let (diff, pack) =
+            tokio::try_join!(summary::describe(shell, &task.stored.record, &work), fetch)?;
         let diff = TaskDiff { size: pack.size(), ..diff };
         Ok(Self { diff, stored: work.changes, changes, pack })
     }

@@ -1,5 +1,7 @@
-//! `job prune` on one host: checks that all of a task's work is kept elsewhere, and returns a
-//! [`PrunePermit`] that removes its worktree and snapshots.
+//! `job prune` on one host: checks that all of a task's work is kept elsewhere, and then removes its
+//! worktree and snapshots.
+
+use serde::{Deserialize, Serialize};
 
 use super::change::{ChangeSet, ObjectId};
 use super::checkout::FolderKind;
@@ -10,26 +12,51 @@ use super::stored_task::task_name;
 use super::task::{OpenTask, TaskAddress};
 use super::worktree::is_from_cache;
 use super::{parse, path, snapshot};
-use crate::protocol::{Fault, FaultCode};
+use crate::protocol::{CheckoutId, Fault, FaultCode};
 use crate::session::{HostConnection, LaunchFolder};
 use crate::text::one_line;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum PruneMode {
     UnlessUnsaved,
     /// Removes unsaved work too. Only a running turn prevents the removal.
     Forced,
 }
 
+/// Also the params of `runner.removeTask`, by which a built-in toybox does this in one round trip.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PruneRequest {
+    pub checkout_id: CheckoutId,
+    pub folder: Option<String>,
+    pub mode: PruneMode,
+    /// Gives the same verdict, and removes nothing.
+    pub dry_run: bool,
+}
+
 /// Permission to remove a task. It holds the checkout's lock, so that no turn can start meanwhile.
-pub struct PrunePermit {
+struct PrunePermit {
     task: Option<OpenTask>,
     connection: HostConnection,
     name: String,
 }
 
-/// Fails, with the reason, if the task must be kept.
-pub async fn check_prune(address: TaskAddress<'_>, mode: PruneMode) -> Result<PrunePermit, Fault> {
+impl PruneRequest {
+    /// Fails, with the reason, if the task must be kept.
+    pub async fn run(&self, connection: &HostConnection) -> Result<(), Fault> {
+        let folder = self.folder.as_deref();
+        let address = TaskAddress { connection, checkout_id: &self.checkout_id, folder };
+        let permit = Box::pin(check_prune(address, self.mode)).await?;
+        if self.dry_run {
+            permit.release().await;
+            return Ok(());
+        }
+        Box::pin(permit.remove()).await
+    }
+}
+
+async fn check_prune(address: TaskAddress<'_>, mode: PruneMode) -> Result<PrunePermit, Fault> {
     let name = task_name(address.checkout_id);
     let mut permit = PrunePermit { task: None, connection: address.connection.clone(), name };
     let task = match OpenTask::open(address).await {
@@ -49,7 +76,7 @@ pub async fn check_prune(address: TaskAddress<'_>, mode: PruneMode) -> Result<Pr
 }
 
 impl PrunePermit {
-    pub async fn remove(self) -> Result<(), Fault> {
+    async fn remove(self) -> Result<(), Fault> {
         let step = GitStep::new("remove_task");
         let removed = match self.task {
             Some(task) => {
@@ -67,7 +94,7 @@ impl PrunePermit {
     }
 
     /// Releases the lock and removes nothing.
-    pub async fn release(self) {
+    async fn release(self) {
         if let Some(task) = self.task {
             task.close().await;
         }

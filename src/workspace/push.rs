@@ -108,6 +108,9 @@ pub async fn push(
 impl HostBranch {
     async fn read(task: &mut OpenTask, spec: &PushSpec) -> Result<Self, Fault> {
         let tip = ObjectId::parse(spec.commit.as_bytes())?;
+        let count = format!("--max-count={HISTORY_LIMIT}");
+        let step = GitStep::new("git").args(["rev-list", "--pretty=oneline", &count, &spec.commit]);
+        let listed = task.shell.run(step.arg("--"));
         let work = task.complete_work().await?;
         if summary::fingerprint(&work.changes) != spec.fingerprint {
             let message = "not pushed: the task has changes since its last commit";
@@ -115,10 +118,8 @@ impl HostBranch {
             return Err(Fault::new(FaultCode::NotStarted, message).hint(hint));
         }
         let shell = &task.shell;
-        let count = format!("--max-count={HISTORY_LIMIT}");
-        let step = GitStep::new("git").args(["rev-list", "--pretty=oneline", &count, &spec.commit]);
         let mut history = Vec::new();
-        for line in parse::text(&shell.run(step.arg("--")).await?).lines() {
+        for line in parse::text(&listed.await?).lines() {
             let (id, subject) = line.split_once(' ').unwrap_or((line, ""));
             history.push((ObjectId::parse(id.as_bytes())?, subject.to_owned()));
         }
@@ -253,8 +254,8 @@ impl HostBranch {
                     let hint = "push that work first, and name its branch with --base";
                     Fault::new(FaultCode::Conflict, message).quoting(&path::list(&conflicting)).hint(hint)
                 })?;
-                if !shell.diff_trees(Some(&tip), Some(&tree)).await?.is_empty() {
-                    tip = commit.store(shell, &tree, &tip, user_signs).await?;
+                if !tree.changes.is_empty() {
+                    tip = commit.store(shell, &tree.id, &tip, user_signs).await?;
                 }
             }
             if !is_last {

@@ -192,7 +192,8 @@ async fn collect(
     let mut delivery = None;
     let collect = async |fleet: Fleet, hosts: &[_]| {
         let (queues, journal) = queues_and_journal(context, fleet, mode)?;
-        let (report, undelivered) = queues.collect(&journal, hosts, cursor, out.as_deref()).await?;
+        let (report, undelivered) =
+            queues.collect(&journal, hosts, cursor, out.as_deref(), None).await?;
         delivery = Some(undelivered);
         Ok(report)
     };

@@ -47,19 +47,14 @@ impl JobListArgs {
         let hosts: std::collections::HashSet<_> =
             asked.iter().map(|entry| entry.subject.host.as_str()).collect();
         let limit = Some(self.limit).filter(|limit| *limit > 0).unwrap_or(usize::MAX);
-        let is_narrowed = !hosts.is_empty() || self.status.is_given() || self.search.is_some();
-        let fetch_limit = if is_narrowed { usize::MAX } else { limit.saturating_add(1) };
-        let mut listed = jobs.journal.jobs(fetch_limit).await?;
-        if self.status.is_given() {
-            listed.retain(|job| job.statuses.keys().any(|status| self.status.takes(*status)));
-        }
-        if let Some(text) = &self.search {
-            let found = jobs.journal.search_jobs(text).await?;
-            listed.retain(|summary| found.contains(&summary.job.id));
-        }
-        if !hosts.is_empty() {
-            listed.retain(|job| job.hosts.iter().any(|host| hosts.contains(host.as_str())));
-        }
+        let is_wanted = |job: &JobSummary| {
+            (!self.status.is_given()
+                || job.statuses.keys().any(|status| self.status.takes(*status)))
+                && (hosts.is_empty() || job.hosts.iter().any(|host| hosts.contains(host.as_str())))
+        };
+        let text = self.search.as_deref().unwrap_or_default();
+        let mut listed =
+            jobs.journal.jobs_matching(text, is_wanted, limit.saturating_add(1)).await?;
         let has_more = listed.len() > limit;
         listed.truncate(limit);
 

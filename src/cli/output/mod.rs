@@ -162,9 +162,10 @@ impl JsonOutput {
 
     /// Escapes C1 controls and bidi overrides, which JSON allows and a terminal obeys.
     fn print(&mut self) {
-        let json = String::from_utf8_lossy(&self.0);
         let is_unsafe = |c: char| c >= '\u{7f}' && crate::text::is_terminal_control(c);
-        if (!json.is_ascii() || json.contains('\u{7f}')) && json.contains(is_unsafe) {
+        let is_plain = self.0.is_ascii() && memchr::memchr(0x7f, &self.0).is_none();
+        let json = if is_plain { Default::default() } else { String::from_utf8_lossy(&self.0) };
+        if json.contains(is_unsafe) {
             let escape = |c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
             write_stdout(json.chars().map(escape).collect::<String>());
         } else {
@@ -176,11 +177,15 @@ impl JsonOutput {
 
 impl Write for JsonOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.0.extend_from_slice(bytes);
         if self.0.len() >= Self::CHUNK_BYTES {
             self.print();
         }
-        Ok(bytes.len())
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {

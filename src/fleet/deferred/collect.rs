@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::future::join_all;
+
 use super::dedup::{OpenQueue, QueueDedup, QueuePurpose, host_key};
 use super::{FleetQueues, QueueReport, QueueResult, save};
 use crate::clock;
@@ -16,7 +18,8 @@ use crate::inventory::{Host, HostName};
 use crate::journal::{Journal, TurnScope};
 use crate::ops::deferred::{CollectProgress, CursorAcknowledgement, outcome, unique_name};
 use crate::protocol::deferred::{IntentBatch, PackedRun, check_cursor, file_stem};
-use crate::protocol::{Fault, FaultCode, JobId, Outcome};
+use crate::protocol::runner::RunnerFilter;
+use crate::protocol::{Fault, FaultCode, JobId, Outcome, Status};
 use crate::text::{format_duration, pluralize};
 
 const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
@@ -26,6 +29,8 @@ const ACKNOWLEDGE_LIMIT: Duration = Duration::from_secs(20);
 pub struct PendingDelivery {
     journal: Journal,
     deliveries: Vec<HostDelivery>,
+    /// How many results in the journal were left out of the report.
+    pub left_in_journal: usize,
     _cursor: File,
 }
 
@@ -48,18 +53,24 @@ struct ResultCollector {
     out: Option<PathBuf>,
     /// Each host's time limit. Enforced here, not by the fleet, to deliver what arrived in time.
     limit: Duration,
+    /// If no host is asked: how many results of each are taken from the journal.
+    backlog_page: Option<Vec<usize>>,
     deliveries: Mutex<Vec<HostDelivery>>,
 }
 
 impl FleetQueues {
     /// Fetches the new results. A host that fails can still return some. With `out`, each result is
     /// also written to a file in that folder. Confirm the delivery once the user has the report.
+    ///
+    /// A caller that can deliver only some gives a `page` size. While the journal has more undelivered
+    /// results than that, the report is one page of them, and no host is asked.
     pub async fn collect(
         &self,
         journal: &Journal,
         hosts: &[Host],
         cursor: &str,
         out: Option<&Path>,
+        page: Option<usize>,
     ) -> Result<(QueueReport<IntentBatch<PackedRun>>, PendingDelivery), Fault> {
         check_cursor(cursor)?;
         if let Some(folder) = out {
@@ -69,13 +80,29 @@ impl FleetQueues {
         let lock = self.fleet.cancel.run_until_cancelled(journal.lock_cursor(&cursor)).await;
         let interrupted = "interrupted while another collect had the cursor";
         let lock = lock.ok_or_else(|| Fault::new(FaultCode::Canceled, interrupted))??;
+        let mut backlog_page = Vec::new();
+        let mut left_in_journal = 0;
+        if let Some(mut room) = page {
+            for host in hosts {
+                let count = journal.count_undelivered(&host_key(host, self.mode), &cursor).await?;
+                let taken = count.min(room);
+                backlog_page.push(taken);
+                room -= taken;
+                left_in_journal += count - taken;
+            }
+        }
         let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
             adopter: self.adopter(journal, hosts),
-            dedup: QueueDedup::new(self.mode, hosts, QueuePurpose::Collect),
+            dedup: QueueDedup::new(
+                self.mode,
+                hosts,
+                QueuePurpose::Collect { cursor: cursor.clone() },
+            ),
             cursor,
             out: out.map(Path::to_owned),
             limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
+            backlog_page: (left_in_journal > 0).then_some(backlog_page),
             deliveries: Mutex::default(),
         });
         let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
@@ -83,7 +110,15 @@ impl FleetQueues {
             unlimited.each_host(hosts, None, |context| collector.clone().collect(context)).await;
         let deliveries =
             std::mem::take(&mut *collector.deliveries.lock().expect("no holder panics"));
-        Ok((report, PendingDelivery { journal: journal.clone(), deliveries, _cursor: lock }))
+        Ok((
+            report,
+            PendingDelivery {
+                journal: journal.clone(),
+                deliveries,
+                left_in_journal,
+                _cursor: lock,
+            },
+        ))
     }
 }
 
@@ -101,10 +136,33 @@ impl PendingDelivery {
     /// Marks the results as delivered and moves the cursors. Returns the hosts whose cursor did not
     /// move; the next collect from this journal moves it, without repeating the results.
     pub async fn confirm(self) -> Result<Vec<(HostName, Fault)>, Fault> {
+        let send = async |delivery: &HostDelivery| {
+            let Some(acknowledgement) = &delivery.acknowledgement else { return Ok(()) };
+            let silent = |_| Err(Fault::new(FaultCode::LinkLost, "the host did not answer"));
+            clock::timeout(ACKNOWLEDGE_LIMIT, acknowledgement.send()).await.unwrap_or_else(silent)
+        };
+        let mut sending = Vec::new();
+        for delivery in &self.deliveries {
+            sending.push(send(delivery));
+        }
+        // The user has the results, so the hosts and the journal may learn that in any order.
+        let (sent, marked) = tokio::join!(biased; join_all(sending), self.mark_delivered());
+        marked?;
+        let mut unmoved = Vec::new();
+        for (HostDelivery { host, acknowledgement, .. }, sent) in self.deliveries.iter().zip(sent) {
+            let moved = match (acknowledgement, sent) {
+                (Some(acknowledgement), Ok(())) => acknowledgement.forget_keys(&self.journal).await,
+                (_, sent) => sent,
+            };
+            unmoved.extend(moved.err().map(|fault| (host.clone(), fault)));
+        }
+        Ok(unmoved)
+    }
+
+    async fn mark_delivered(&self) -> Result<(), Fault> {
         let rows: Vec<_> =
             self.deliveries.iter().flat_map(|delivery| &delivery.rows).copied().collect();
         self.journal.mark_delivered(&rows).await?;
-        let journal = &self.journal;
         for HostDelivery { host, turns, .. } in &self.deliveries {
             let mut by_job = HashMap::<_, HashSet<_>>::new();
             for (job, id) in turns.iter().flatten() {
@@ -112,16 +170,10 @@ impl PendingDelivery {
             }
             for (job, ids) in by_job {
                 // If this fails, `job prune` only keeps the job for longer.
-                let _ = mark_shown(journal, job, host, ids).await;
+                let _ = mark_shown(&self.journal, job, host, ids).await;
             }
         }
-        let send = |HostDelivery { host, acknowledgement, .. }| async move {
-            let sent = clock::timeout(ACKNOWLEDGE_LIMIT, acknowledgement?.send(journal)).await;
-            let silent = |_| Err(Fault::new(FaultCode::LinkLost, "the host did not answer"));
-            sent.unwrap_or_else(silent).err().map(|fault| (host, fault))
-        };
-        let faults = futures::future::join_all(self.deliveries.into_iter().map(send)).await;
-        Ok(faults.into_iter().flatten().collect())
+        Ok(())
     }
 }
 
@@ -143,14 +195,18 @@ async fn mark_shown(
 impl ResultCollector {
     async fn collect(self: Arc<Self>, context: WorkContext) -> Result<CollectOutcome, Fault> {
         let mut progress = CollectProgress::default();
-        let mut outcome = Outcome::from(self.fetch(&context, &mut progress).await);
+        let limit = self.backlog_page.as_ref().map(|counts| counts[context.index]);
+        let mut outcome = match limit {
+            Some(_) => Status::Ok.into(),
+            None => Outcome::from(self.fetch(&context, &mut progress).await),
+        };
 
         // Results that an earlier collect did not deliver are returned even if the host is down.
         let host = &context.host;
         let CollectProgress { runs: mut new, acknowledgement, .. } = progress;
         let first_row = new.first().map(|(row, _)| *row);
         let key = host_key(host, self.dedup.mode);
-        let older = self.journal.undelivered(&key, &self.cursor, first_row).await?;
+        let older = self.journal.undelivered(&key, &self.cursor, first_row, limit).await?;
         new.sort_by(|(_, one), (_, other)| one.updated_at.cmp(&other.updated_at));
         let (rows, runs): (Vec<_>, Vec<_>) = older.into_iter().chain(new).unzip();
         if let Some(folder) = &self.out {
@@ -171,9 +227,9 @@ impl ResultCollector {
 
     /// Journals the jobs of `runs`. A failure costs no result, since `job list` finds the jobs too.
     async fn adopt_jobs(&self, context: &WorkContext, runs: &[PackedRun]) {
-        let jobs: HashSet<_> = runs.iter().filter_map(|run| run.job.as_ref()).collect();
+        let jobs: HashSet<_> = runs.iter().filter_map(|run| run.job.clone()).collect();
         if !jobs.is_empty() && context.connection.is_connected() {
-            let adopt = self.adopter.adopt(context, |origin| jobs.contains(&origin.job));
+            let adopt = self.adopter.adopt(context, RunnerFilter { jobs: Some(jobs) });
             if let Ok(Err(fault)) = clock::timeout(self.limit, adopt).await {
                 let message = format!("the results' jobs are not in the journal: {fault}");
                 context.warn(Fault { message, ..fault }).await;
@@ -191,7 +247,8 @@ impl ResultCollector {
         let connection = context.connection.for_turn(&unique_name("collect"));
         let so_far = &mut *progress;
         let collect = |open: OpenQueue| async move {
-            open.queue.collect(&self.journal, open.queue_cursor(&self.cursor), so_far).await?;
+            let cursor = open.queue_cursor(&self.cursor);
+            open.queue.collect(&self.journal, cursor, open.first_page, so_far).await?;
             let unreadable = std::mem::take(&mut so_far.unreadable);
             let rest = std::mem::take(&mut so_far.rest);
             let batch = IntentBatch::<PackedRun> { rest, unreadable, ..IntentBatch::default() };

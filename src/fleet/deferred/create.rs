@@ -1,15 +1,21 @@
 //! Queues a deferred run on many hosts: an intent for each task, and one job for them all.
 
+use std::iter::once;
 use std::sync::Arc;
+
+use futures::future::join_all;
 
 use super::dedup::{OpenQueue, QueuePurpose};
 use super::{FleetQueues, QueueReport, RunPlanner};
 use crate::fleet::job::JobManager;
 use crate::fleet::{Stager, TURN_TIMEOUT, WorkContext};
 use crate::inventory::Host;
-use crate::ops::deferred::IntentDraft;
+use crate::ops::deferred::{IntentDraft, TaskDraft};
 use crate::protocol::deferred::{CreatedIntent, RunLimits};
 use crate::protocol::{Fault, FaultCode, Outcome};
+
+/// How many intents are sent to one host without waiting for a reply.
+const CREATES_AT_ONCE: usize = 30;
 
 impl FleetQueues {
     /// Reports on the hosts that get a task. The fleet's time limit applies to each turn.
@@ -42,17 +48,28 @@ impl FleetQueues {
             let limits = RunLimits::new(open.host.slots, limit);
             let mut intents = Vec::new();
             let mut faults = Vec::new();
-            for task in draft.run.tasks_on(&open.host) {
-                let stage = async |holder| stager.stage(&context, &task.spec, &holder).await;
-                match open.queue.create(&draft, &task, &open.host, limits, stage).await {
-                    Ok(created) => intents.push(created),
-                    Err(fault) => {
-                        let is_last = stops_other_tasks(fault.code);
-                        faults.push(task.name_in(fault));
-                        if is_last {
-                            break;
-                        }
+            let tasks = draft.run.tasks_on(&open.host);
+            // The first task goes alone, so that it alone meets a refusal of the whole request.
+            let can_overlap = open.queue.is_builtin() && !tasks.iter().any(TaskDraft::has_inputs);
+            let (first, rest) = tasks.split_at(tasks.len().min(1));
+            for batch in
+                once(first).chain(rest.chunks(if can_overlap { CREATES_AT_ONCE } else { 1 }))
+            {
+                let mut creating = Vec::new();
+                for task in batch {
+                    let stage = async |holder| stager.stage(&context, &task.spec, &holder).await;
+                    creating
+                        .push(Box::pin(open.queue.create(&draft, task, &open.host, limits, stage)));
+                }
+                for (task, created) in batch.iter().zip(join_all(creating).await) {
+                    match created {
+                        Ok(created) => intents.push(created),
+                        Err(fault) => faults.push(task.name_in(fault)),
                     }
+                }
+                if let Some(last) = faults.iter().position(|fault| stops_other_tasks(fault.code)) {
+                    faults.truncate(last + 1);
+                    break;
                 }
             }
             let fault = faults.into_iter().reduce(|earlier, fault| Fault {

@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures::future::OptionFuture;
 use serde_json::json;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -14,18 +13,20 @@ use super::QueueResult;
 use crate::fleet::WorkContext;
 use crate::inventory::{Host, HostName};
 use crate::journal::QueueCursor;
-use crate::ops::deferred::{QueueClient, QueueIdentity, QueueVisit, unique_name};
-use crate::protocol::deferred::QueueMode;
+use crate::ops::deferred::{QueueClient, first_collect, unique_name};
+use crate::protocol::deferred::{DeferredRun, IntentBatch, QueueIdentity, QueueMode, QueueVisit};
 use crate::protocol::{Fault, Outcome, Status, digest};
 use crate::session::HostConnection;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 pub(super) enum QueuePurpose {
     Read,
     Create,
     /// Each host has tasks of its own to create, even if it shares its queue.
     CreateShare,
-    Collect,
+    Collect {
+        cursor: String,
+    },
     Prune,
 }
 
@@ -46,6 +47,8 @@ pub(super) struct QueueDedup {
 pub(super) struct OpenQueue {
     pub queue: QueueClient,
     pub host: Arc<Host>,
+    /// The first page of a collect, if the toybox has sent it as the queue was opened.
+    pub first_page: Option<IntentBatch<DeferredRun>>,
     id: Option<String>,
     mode: QueueMode,
 }
@@ -81,31 +84,30 @@ impl QueueDedup {
         }
         let host = context.host.clone();
         let identifies = self.purpose != QueuePurpose::Read || self.token.is_some();
-        let expects_builtin = identifies && connection.had_builtin_toybox().await?;
-        connection.expect_launches(if identifies { 2 } else { 0 });
         let ticket = ticket(&self.secret, &host);
         let mut first_outcome = self.first_outcomes[&ticket].clone().lock_owned().await;
-        let mut visit =
-            QueueVisit { creates_folder: creates, token: self.token.as_deref(), ticket: &ticket };
-        // Knowing the queue's folder, we need not wait for the toybox before we look there.
-        let early =
-            expects_builtin.then(|| Box::pin(visit.identify_builtin(&connection, self.mode)));
-        let opening = Box::pin(QueueClient::open(connection.clone(), self.mode));
-        let (queue, early) = tokio::join!(opening, OptionFuture::from(early));
-        let queue = queue?;
-        // codex-toys creates the folder as it collects, but the journal needs its id first.
-        visit.creates_folder |= self.purpose == QueuePurpose::Collect && !queue.is_builtin();
-        let QueueIdentity { id, first } = match early.filter(|_| queue.is_builtin()) {
-            Some(identity) => identity?,
-            None if identifies => queue.identify(visit).await?,
-            None => QueueIdentity::default(),
+        let (queue, QueueIdentity { id, first }, first_page) = if identifies {
+            let collect = match &self.purpose {
+                QueuePurpose::Collect { cursor } => Some(first_collect(cursor)),
+                _ => None,
+            };
+            let token = self.token.clone();
+            let visit =
+                QueueVisit { creates_folder: creates, token, ticket: ticket.clone(), collect };
+            let (queue, reply) =
+                Box::pin(QueueClient::open_and_visit(connection, self.mode, visit)).await?;
+            (queue, reply.identity, reply.collected)
+        } else {
+            let queue = Box::pin(QueueClient::open(connection, self.mode)).await?;
+            (queue, QueueIdentity::default(), None)
         };
         let other = first.filter(|first| *first != ticket);
         if let Some(first) = other.and_then(|other| self.first_outcomes.get(&other)) {
             drop(first_outcome);
             first_outcome = first.clone().lock_owned().await;
         }
-        Ok(QueueGuard { open: OpenQueue { queue, host, id, mode: self.mode }, first_outcome })
+        let open = OpenQueue { queue, host, first_page, id, mode: self.mode };
+        Ok(QueueGuard { open, first_outcome })
     }
 }
 

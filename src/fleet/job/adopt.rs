@@ -4,21 +4,22 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use indexmap::IndexMap;
-use serde_json::json;
 
 use super::JobManager;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, WorkContext};
 use crate::inventory::{Host, HostName};
 use crate::journal::{ExecutorKind, Job, Journal, JournalTurn, TaskEvent, TaskPlacement, TurnPlan};
-use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary, TurnOrigin};
+use crate::protocol::runner::{
+    RunnerEvents, RunnerFilter, RunnerListing, RunnerPoll, RunnerSummary,
+};
 use crate::protocol::{Fault, JobId, Outcome, RequestId, Status, ToyboxMethod};
 use crate::session::RpcSession;
 use crate::text::one_line;
 
-/// How many jobs of one host are asked about at once.
-const POLLS_AT_ONCE: usize = 32;
+/// How many turns of one host are asked about at once.
+const POLLS_AT_ONCE: usize = 256;
 
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct AdoptedJobs {
@@ -47,7 +48,7 @@ impl JobManager {
         let adopter = JobAdopter::new(self.journal.clone(), hosts, inventory);
         let work = |context: WorkContext| {
             let adopter = adopter.clone();
-            async move { adopter.adopt(&context, |_| true).await.map(Outcome::ok) }
+            async move { adopter.adopt(&context, RunnerFilter::default()).await.map(Outcome::ok) }
         };
         self.fleet.each_host(hosts, CALL_TIMEOUT, work).await
     }
@@ -63,16 +64,16 @@ impl JobAdopter {
     pub async fn adopt(
         &self,
         context: &WorkContext,
-        is_wanted: impl Fn(&TurnOrigin) -> bool,
+        wanted: RunnerFilter,
     ) -> Result<AdoptedJobs, Fault> {
         let Some(session) = context.connection.builtin_session().await? else {
             return Ok(AdoptedJobs::default());
         };
-        let mut listing: RunnerListing = session.call(ToyboxMethod::RunnerList, json!({})).await?;
+        let mut listing: RunnerListing = session.call(ToyboxMethod::RunnerList, &wanted).await?;
         // Two hosts that share a workspace list the same turns. Each goes to the host that started it.
         listing.turns.retain(|RunnerSummary { origin, .. }| {
             (origin.host == context.host.name.as_str() || !self.host_names.contains(&origin.host))
-                && is_wanted(origin)
+                && wanted.takes(origin)
         });
         let mut by_job = IndexMap::<_, Vec<_>>::new();
         let now = jiff::Timestamp::now();
@@ -174,15 +175,17 @@ async fn poll_runners(
     for job in jobs {
         turns.extend(journal.history_on(job, host).await?.into_iter().filter(is_open));
     }
-    let update = |mut turn: JournalTurn| async move {
+    let poll = |mut turn: JournalTurn| async move {
         let poll = RunnerPoll { id: turn.plan.spec.id.clone(), from: None, wait_ms: 0 };
-        if let Ok(RunnerEvents { outcome, duration_ms, .. }) =
-            session.call(ToyboxMethod::RunnerEvents, poll).await
-        {
-            turn.apply(TaskEvent::Reported { outcome, duration_ms });
-            journal.save_unshown_outcome(&turn).await?;
-        }
-        Ok::<_, Fault>(())
+        let RunnerEvents { outcome, duration_ms, .. } =
+            session.call(ToyboxMethod::RunnerEvents, poll).await.ok()?;
+        turn.apply(TaskEvent::Reported { outcome, duration_ms });
+        Some(turn)
     };
-    futures::stream::iter(turns).map(Ok).try_for_each_concurrent(POLLS_AT_ONCE, update).await
+    let polls = futures::stream::iter(turns).map(poll).buffer_unordered(POLLS_AT_ONCE);
+    let mut batches = polls.ready_chunks(POLLS_AT_ONCE).boxed();
+    while let Some(batch) = batches.next().await {
+        journal.save_unshown_outcomes(&Vec::from_iter(batch.into_iter().flatten())).await?;
+    }
+    Ok(())
 }

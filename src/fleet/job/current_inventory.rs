@@ -5,11 +5,17 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+
+use dashmap::DashMap;
 
 use crate::inventory::{Host, Inventory};
 use crate::journal::Journal;
 use crate::protocol::{Fault, FaultCode, digest, hint};
+
+/// The inventories that jobs name. One without sources is parsed once, however many jobs a command opens.
+#[derive(Clone, Default)]
+pub struct JobInventories(Arc<DashMap<PathBuf, Arc<CurrentInventory>>>);
 
 pub(super) struct CurrentInventory {
     path: PathBuf,
@@ -23,6 +29,18 @@ struct CachedInventory {
     /// Changes when the file does.
     stamp: [i64; 3],
     inventory: Result<Inventory, String>,
+}
+
+impl JobInventories {
+    pub(super) fn get(&self, path: &Path, home: &Path, journal: &Journal) -> Arc<CurrentInventory> {
+        let new = || Arc::new(CurrentInventory::new(path, home, journal));
+        let mut known = self.0.entry(path.to_owned()).or_insert_with(new);
+        // A job adds to the inventory the hosts that a source once named for it.
+        if known.has_sources() {
+            *known = new();
+        }
+        known.clone()
+    }
 }
 
 impl CurrentInventory {
@@ -83,6 +101,13 @@ impl CurrentInventory {
         });
         let inventory = cached.inventory.as_mut().map_err(|why| self.unreadable(why))?;
         Ok(inventory.current(host))
+    }
+
+    fn has_sources(&self) -> bool {
+        let cache = self.cache.lock().expect("no holder panics");
+        cache
+            .as_ref()
+            .is_none_or(|cached| cached.inventory.as_ref().is_ok_and(Inventory::has_sources))
     }
 
     fn revoked_file(&self, host: &Host) -> PathBuf {

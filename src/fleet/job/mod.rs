@@ -41,6 +41,7 @@ pub(super) use self::adopt::JobAdopter;
 pub use self::commit::{CommitPolicy, CommitResult};
 pub use self::control::{ClearedHost, LiveTasks};
 use self::current_inventory::CurrentInventory;
+pub use self::current_inventory::JobInventories;
 pub use self::delegate::{DelegationLookup, DelegationSendReport, FoundDelegation};
 pub use self::job_spec::{JobPrompts, JobSpec};
 pub use self::merge::MergedTask;
@@ -79,6 +80,7 @@ pub struct JobManager {
     pub journal: Journal,
     /// What `~` means in an inventory's own paths.
     pub home: PathBuf,
+    pub inventories: JobInventories,
 }
 
 /// How long a command follows each turn.
@@ -100,7 +102,7 @@ struct CommandState {
     job: Job,
     task_count: usize,
     until: FollowUntil,
-    inventory: Option<CurrentInventory>,
+    inventory: Option<Arc<CurrentInventory>>,
     unusable: HashMap<HostName, Fault>,
     plan_limits: KnownPlanLimits,
     stager: super::Stager,
@@ -224,8 +226,8 @@ impl JobManager {
         Ok(selection)
     }
 
-    fn current_inventory(&self, job: &Job) -> Option<CurrentInventory> {
-        job.inventory.as_ref().map(|path| CurrentInventory::new(path, &self.home, &self.journal))
+    fn current_inventory(&self, job: &Job) -> Option<Arc<CurrentInventory>> {
+        Some(self.inventories.get(job.inventory.as_ref()?, &self.home, &self.journal))
     }
 
     fn without_reporting(&self) -> Self {

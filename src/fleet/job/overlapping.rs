@@ -36,7 +36,7 @@ impl JobManager {
             async move {
                 let (changes, adopted) = tokio::join!(
                     list_changes(&context.connection),
-                    Box::pin(adopter.adopt(&context, |_| true))
+                    Box::pin(adopter.adopt(&context, Default::default()))
                 );
                 Ok((changes?, adopted.err()))
             }

@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 
 use super::task::ActiveTask;
 use super::{CommandState, FollowUntil, JobManager, JobSelection};
@@ -19,18 +20,30 @@ use crate::protocol::runner::{
     RunnerEvents, RunnerListing, RunnerPoll, RunnerSummary, RunnerTarget,
 };
 use crate::protocol::{
-    Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, ToyboxMethod, hint,
+    CheckoutId, Fault, FaultCode, JobId, LaunchSettings, Outcome, RecordId, Status, ToyboxChoice,
+    ToyboxKind, ToyboxMethod, hint,
 };
 use crate::session::{HostConnection, RpcSession};
-use crate::workspace::{self, CacheHolder, PruneMode, TaskAddress};
+use crate::workspace::{self, CacheHolder, PruneMode, PruneRequest};
+
+/// How many tasks are sent to a built-in toybox without waiting for a reply.
+const TASKS_AT_ONCE: usize = 4;
 
 /// A task's turns on one host.
 #[derive(Clone)]
 struct HostTask {
     command: Arc<CommandState>,
     turns: Vec<JournalTurn>,
-    /// The host's list of runner turns. It is fetched once, and shared by all of the host's tasks.
-    listing: Arc<OnceCell<RunnerListing>>,
+    host: Arc<PrunedHost>,
+}
+
+/// What the tasks of one host share.
+#[derive(Default)]
+struct PrunedHost {
+    /// The ids of the turns that its runners have had in each checkout.
+    turns: OnceCell<HashMap<CheckoutId, Vec<RecordId>>>,
+    /// Held while a task is removed from here. A toybox takes the tasks one at a time by itself.
+    removal: Mutex<()>,
 }
 
 #[derive(Clone, Debug, serde::Serialize)]
@@ -59,7 +72,7 @@ impl JobManager {
     ) -> Result<FleetReport<PrunedTask>, Fault> {
         // One work list for all the jobs, so that a dead host is waited for only once.
         let mut hosts = IndexMap::new();
-        let mut listings = HashMap::<_, Arc<OnceCell<RunnerListing>>>::new();
+        let mut shared = HashMap::<_, Arc<PrunedHost>>::new();
         let mut items = Vec::new();
         let mut host_tasks = Vec::new();
         let mut removable = HashSet::new();
@@ -95,8 +108,8 @@ impl JobManager {
                 let was_sent = turns.iter().any(JournalTurn::was_sent);
                 let placement = was_sent.then_some(TaskPlacement::Pinned);
                 items.push(WorkItem { host: index, task: turns[0].plan.task.clone(), placement });
-                let listing = listings.entry(index).or_default().clone();
-                host_tasks.push(HostTask { command: command.clone(), turns, listing });
+                let host = shared.entry(index).or_default().clone();
+                host_tasks.push(HostTask { command: command.clone(), turns, host });
             }
         }
 
@@ -112,8 +125,14 @@ impl JobManager {
                 }
             }
         };
-        let work_list = WorkList::new(hosts.into_values().collect(), items);
-        let report = self.fleet.each_item(work_list, CALL_TIMEOUT, work).await;
+        let items_at_once = |host: &Host| match host.launch.toybox {
+            ToyboxChoice::Only(ToyboxKind::Builtin) => TASKS_AT_ONCE,
+            _ => 1,
+        };
+        let work_list =
+            WorkList { items_at_once, ..WorkList::new(hosts.into_values().collect(), items) };
+        let limit = CALL_TIMEOUT.map(|limit| limit * TASKS_AT_ONCE as u32);
+        let report = self.fleet.each_item(work_list, limit, work).await;
 
         if is_dry_run {
             return Ok(report);
@@ -146,7 +165,9 @@ impl JobManager {
             let released = released.clone();
             async move {
                 let attachments = crate::ops::attachments::release(&context.connection, &released);
-                attachments.await.and(workspace::prune_caches(&context.connection, &released).await)
+                let caches = workspace::prune_caches(&context.connection, &released);
+                let (attachments, caches) = tokio::join!(attachments, caches);
+                attachments.and(caches)
             }
         };
         let (report, _) = self.fleet.without_reporting().gather(hosts, CALL_TIMEOUT, prune).await;
@@ -214,33 +235,47 @@ impl HostTask {
         let session =
             if with_runners.is_empty() { None } else { open_toybox(&context.connection).await? };
         if let Some(session) = &session {
-            let listing =
-                self.listing.get_or_try_init(|| session.call(ToyboxMethod::RunnerList, json!({})));
-            for RunnerSummary { spec, .. } in &listing.await?.turns {
-                let is_ours = sent.iter().any(|turn| turn.plan.spec.id == spec.id);
-                if !is_ours && folders.contains_key(&spec.workspace.checkout_id) {
-                    refuse_if_live(session, &spec.id).await?;
-                }
+            let turns = self.host.turns.get_or_try_init(|| turns_by_checkout(session)).await?;
+            let ids = folders.keys().filter_map(|checkout_id| turns.get(checkout_id)).flatten();
+            let others: Vec<_> =
+                ids.filter(|id| !sent.iter().any(|turn| turn.plan.spec.id == **id)).collect();
+            for id in others {
+                refuse_if_live(session, id).await?;
             }
         }
 
-        for (checkout_id, folder) in &folders {
-            let connection = &context.connection;
-            let address = TaskAddress { connection, checkout_id, folder: folder.as_deref() };
-            let permit = Box::pin(workspace::check_prune(address, removal)).await?;
-            match is_dry_run {
-                true => permit.release().await,
-                false => permit.remove().await?,
+        let remover =
+            session.as_ref().filter(|toybox| toybox.offers(ToyboxMethod::RunnerRemoveTask));
+        for (checkout_id, folder) in folders {
+            let request = PruneRequest { checkout_id, folder, mode: removal, dry_run: is_dry_run };
+            if let Some(toybox) = remover {
+                toybox.call::<Value>(ToyboxMethod::RunnerRemoveTask, request).await?;
+            } else {
+                let _one_at_a_time = self.host.removal.lock().await;
+                request.run(&context.connection).await?;
             }
         }
         if let Some(session) = session.filter(|_| !is_dry_run) {
+            let mut calls = Vec::new();
             for turn in with_runners {
-                let target = RunnerTarget { id: turn.plan.spec.id.clone() };
-                session.call::<Value>(ToyboxMethod::RunnerPrune, target).await?;
+                let id = turn.plan.spec.id.clone();
+                calls.push(session.call::<Value>(ToyboxMethod::RunnerPrune, RunnerTarget { id }));
             }
+            try_join_all(calls).await?;
         }
         Ok(())
     }
+}
+
+async fn turns_by_checkout(
+    session: &RpcSession,
+) -> Result<HashMap<CheckoutId, Vec<RecordId>>, Fault> {
+    let listing: RunnerListing = session.call(ToyboxMethod::RunnerList, json!({})).await?;
+    let mut turns = HashMap::<_, Vec<_>>::new();
+    for RunnerSummary { spec, .. } in listing.turns {
+        turns.entry(spec.workspace.checkout_id).or_default().push(spec.id);
+    }
+    Ok(turns)
 }
 
 /// `None` if the host's toybox has been uninstalled.

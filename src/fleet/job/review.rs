@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::task::ActiveTask;
 use super::{FollowUntil, JobManager, JobSelection};
+use crate::fleet::run::WorkList;
 use crate::fleet::{CALL_TIMEOUT, FleetReport, HostResult, ReportSubject, WorkContext, WorkFuture};
 use crate::inventory::fold_names;
 use crate::protocol::{
@@ -22,6 +23,9 @@ use crate::workspace::{self, ChangeOrigin, ChangePackage, PatchForm, TaskAddress
 /// The largest patch that is shown, and the largest that is fetched, in bytes.
 pub const DISPLAY_LIMIT: usize = 1 << 20;
 pub(super) const PATCH_LIMIT: usize = 256 << 20;
+
+/// How many tasks of one host are read at once. Each may need one of the ten sessions that sshd allows.
+const DIFFS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchDetail {
@@ -149,6 +153,16 @@ impl JobManager {
         default_timeout: Option<Duration>,
         operation: impl Fn(WorkContext, TaskFolder) -> F + Send + Sync + 'static,
     ) -> Result<FleetReport<T>, Fault> {
+        self.in_folders_of(selection, selection.work_list(), default_timeout, operation).await
+    }
+
+    async fn in_folders_of<T: HostResult, F: WorkFuture<T>>(
+        &self,
+        selection: &JobSelection,
+        work_list: WorkList,
+        default_timeout: Option<Duration>,
+        operation: impl Fn(WorkContext, TaskFolder) -> F + Send + Sync + 'static,
+    ) -> Result<FleetReport<T>, Fault> {
         // A reply that never started has no folder, so use the result of the turn before it.
         let mut earlier = HashMap::new();
         for turn in self.journal.history(&selection.job.id).await? {
@@ -183,7 +197,7 @@ impl JobManager {
                 operation(task.context, folder).await
             }
         };
-        Ok(self.fleet.each_item(selection.work_list(), default_timeout, work).await)
+        Ok(self.fleet.each_item(work_list, default_timeout, work).await)
     }
 
     pub async fn diff(
@@ -192,7 +206,8 @@ impl JobManager {
         detail: PatchDetail,
     ) -> Result<FleetReport<DiffResult>, Fault> {
         let selection = &selection.clone().without_unstarted_losers();
-        self.in_each_folder(selection, CALL_TIMEOUT, move |context, folder| async move {
+        let work_list = WorkList { items_at_once: |_| DIFFS_AT_ONCE, ..selection.work_list() };
+        self.in_folders_of(selection, work_list, CALL_TIMEOUT, move |context, folder| async move {
             let address = folder.address(&context);
             let diff = match detail {
                 PatchDetail::None => workspace::diff_for_display(address, None).await,

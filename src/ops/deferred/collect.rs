@@ -41,8 +41,12 @@ pub struct CursorAcknowledgement {
 }
 
 impl CursorAcknowledgement {
-    pub async fn send(self, journal: &Journal) -> Result<(), Fault> {
-        self.queue.call::<Value>(ToyboxMethod::DeferredAcknowledge, &self.params).await?;
+    pub async fn send(&self) -> Result<(), Fault> {
+        self.queue.call::<Value>(ToyboxMethod::DeferredAcknowledge, &self.params).await.map(drop)
+    }
+
+    /// Call it once the acknowledgement is sent, and the journal has the results as delivered.
+    pub async fn forget_keys(&self, journal: &Journal) -> Result<(), Fault> {
         if self.keeps_keys {
             return Ok(());
         }
@@ -57,6 +61,7 @@ struct PageSize {
 }
 
 impl PageSize {
+    const SMALLEST: Self = Self { scale: 1 };
     const SMALLEST_BYTES: usize = 64 << 10;
     /// A page takes about ten times its size while it is parsed.
     const LARGEST_SCALE: usize = 16;
@@ -77,27 +82,38 @@ impl PageSize {
     }
 }
 
+/// The first call of a collect from the built-in toybox, if the last one left nothing unfinished.
+pub fn first_collect(cursor: &str) -> CollectParams {
+    let page_bytes = PageSize::SMALLEST.bytes();
+    let cursor = Some(cursor.to_owned());
+    CollectParams { cursor, acknowledge: true, page_bytes, ..CollectParams::default() }
+}
+
 impl QueueClient {
     /// Fetches the new results in pages. Each page is journaled and added to `progress` as it
-    /// arrives, so it is kept even if this future later fails or is dropped.
+    /// arrives, so it is kept even if this future later fails or is dropped. `first_page` is the reply
+    /// to [`first_collect`], if that has been sent.
     pub async fn collect(
         &self,
         journal: &Journal,
         queue_cursor: QueueCursor,
+        first_page: Option<IntentBatch<DeferredRun>>,
         progress: &mut CollectProgress,
     ) -> Result<(), Fault> {
         let history = journal.earlier_collects(&queue_cursor).await?;
-        let mut size = PageSize { scale: 1 };
+        let mut size = PageSize::SMALLEST;
         let (mut page, mut collected) = if self.is_builtin() {
+            let usual = first_collect(&queue_cursor.cursor);
             let params = CollectParams {
-                cursor: Some(queue_cursor.cursor.clone()),
-                acknowledge: true,
                 // codex-toys may have had the queue before, and moved the cursor past a lost reply.
                 all: history.has_lost_reply,
                 known: history.known.keys().cloned().collect(),
-                page_bytes: size.bytes(),
+                ..usual.clone()
             };
-            let page = self.call(ToyboxMethod::DeferredCollect, params).await?;
+            let page = match first_page.filter(|_| params == usual) {
+                Some(page) => page,
+                None => self.call(ToyboxMethod::DeferredCollect, params).await?,
+            };
             (page, CollectBatch { position: history.position.clone(), ..CollectBatch::default() })
         } else {
             let listing = self.list_toys_queue().await?;
@@ -127,9 +143,9 @@ impl QueueClient {
                 last = intents.rev().max_by_key(|intent| (&intent.updated_at, &intent.id)).cloned();
             }
             // codex-toys' cursor is past the remaining results, so they are lost until they arrive.
-            let is_cursor_ahead = history.has_lost_reply || !self.is_builtin();
+            collected.is_cursor_ahead = history.has_lost_reply || !self.is_builtin();
             collected.is_partial = (history.has_lost_reply && may_lack_some)
-                || (is_cursor_ahead && !remaining.is_empty());
+                || (collected.is_cursor_ahead && !remaining.is_empty());
             let next =
                 CollectBatch { position: collected.position.clone(), ..CollectBatch::default() };
             let left = remaining.len();

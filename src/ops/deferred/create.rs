@@ -202,7 +202,7 @@ impl QueueClient {
             params["source"][ASKED_TIME_KEY] = time.into();
         }
         if let Some(due) = draft.run_at().filter(|_| draft.is_by_our_clock)
-            && let Some(lead) = self.clock_lead().await?
+            && let Some(lead) = *self.clock_lead.get_or_try_init(|| self.read_clock_lead()).await?
         {
             params["runAt"] = format_time(due.checked_add(lead).unwrap_or(due)).into();
             let side = if lead.is_negative() { "behind" } else { "ahead of" };
@@ -240,7 +240,7 @@ impl QueueClient {
 
     /// An upper bound on how far the host's clock is ahead of ours, so that nothing runs early.
     /// `None` if the clocks agree within the tolerance.
-    async fn clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
+    async fn read_clock_lead(&self) -> Result<Option<SignedDuration>, Fault> {
         let before = Timestamp::now();
         let output = self.connection.run(ShellScript::raw_shell("date +%s").at_once()).await?;
         let after = Timestamp::now();

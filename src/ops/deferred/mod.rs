@@ -10,27 +10,29 @@ mod run_due;
 mod schedules;
 mod verdict;
 
+use jiff::SignedDuration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::sync::OnceCell;
 
-pub use self::collect::{CollectProgress, CursorAcknowledgement};
+pub use self::collect::{CollectProgress, CursorAcknowledgement, first_collect};
 pub use self::create::{IntentDraft, is_ours};
 pub use self::draft::{RunDraft, TaskDraft};
 pub use self::run_due::RunDueProgress;
 pub use self::schedules::ScheduleDraft;
 use crate::protocol::deferred::{
-    DeferredRun, Intent, IntentStatus, QueueMode, ReadParams, file_stem,
+    DeferredRun, Intent, IntentBatch, IntentStatus, QueueMode, QueueVisit, QueueVisitReply,
+    ReadParams, file_stem,
 };
 use crate::protocol::{
     Fault, FaultCode, Hint, Outcome, STATE_PATH, ToyboxKind, ToyboxMethod, hint,
 };
 use crate::session::{
-    HostConnection, LaunchFolder, RpcSession, ShellScript, builtin_queue_folder, is_unknown_run,
-    minify_shell,
+    HostConnection, LaunchFolder, RpcSession, STATE_FUNCTIONS, ShellScript, is_unknown_run,
+    minify_shell, toybox_changed, visit_queue,
 };
 use crate::text::{pluralize, quote, quote_all};
-use crate::turn::delegated::STATE_FUNCTIONS;
 
 fn install_hint() -> Hint {
     hint![Install, " gives these hosts the built-in toybox"]
@@ -41,24 +43,12 @@ pub struct QueueClient {
     connection: HostConnection,
     session: RpcSession,
     mode: QueueMode,
+    /// How far the host's clock is ahead of ours, once that has been read.
+    clock_lead: OnceCell<Option<SignedDuration>>,
 }
 
-/// Leaves a host's `ticket` in the queue's folder under the command's `token`, unless another
-/// is there. Nothing else tells a shared workspace from a copy, such as on a cloned disk.
-#[derive(Clone, Copy)]
-pub struct QueueVisit<'a> {
-    pub creates_folder: bool,
-    pub token: Option<&'a str>,
-    pub ticket: &'a str,
-}
-
-/// What the queue's own folder says about the queue. Both fields are `None` if there is no folder.
-#[derive(Debug, Default)]
-pub struct QueueIdentity {
-    pub id: Option<String>,
-    /// The ticket of the host through which this command first opened the queue.
-    pub first: Option<String>,
-}
+/// The reply to a visit, with the first page of its collect.
+type VisitReply = QueueVisitReply<IntentBatch<DeferredRun>>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CanceledIntent {
@@ -70,7 +60,38 @@ impl QueueClient {
     pub async fn open(connection: HostConnection, mode: QueueMode) -> Result<Self, Fault> {
         let session = connection.open_session(&LaunchFolder::Workspace).await?;
         session.require(ToyboxMethod::DeferredList)?;
-        Ok(Self { connection, session, mode })
+        Ok(Self::new(connection, session, mode))
+    }
+
+    /// As [`Self::open`], and visits the queue. On a kept login, both take one round trip.
+    pub async fn open_and_visit(
+        connection: HostConnection,
+        mode: QueueMode,
+        mut visit: QueueVisit,
+    ) -> Result<(Self, VisitReply), Fault> {
+        if let Some(session) = connection.open_assumed_session().await?
+            && session.offers(ToyboxMethod::DeferredVisit)
+        {
+            let queue = Self::new(connection.clone(), session, mode);
+            match queue.call(ToyboxMethod::DeferredVisit, &visit).await {
+                Err(fault) if fault == toybox_changed() || fault.code == FaultCode::LinkLost => {}
+                reply => return Ok((queue, reply?)),
+            }
+        }
+        let queue = Self::open(connection, mode).await?;
+        let reply = if queue.session.offers(ToyboxMethod::DeferredVisit) {
+            queue.call(ToyboxMethod::DeferredVisit, &visit).await?
+        } else {
+            // codex-toys creates the folder as it collects, but the journal needs its id first.
+            visit.creates_folder |= visit.collect.is_some() && !queue.is_builtin();
+            let identity = visit_queue(&queue.connection, &queue.folder(), &visit).await?;
+            QueueVisitReply { identity, collected: None }
+        };
+        Ok((queue, reply))
+    }
+
+    fn new(connection: HostConnection, session: RpcSession, mode: QueueMode) -> Self {
+        Self { connection, session, mode, clock_lead: OnceCell::new() }
     }
 
     pub fn session(&self) -> &RpcSession {
@@ -79,10 +100,6 @@ impl QueueClient {
 
     pub fn is_builtin(&self) -> bool {
         self.session.kind() == ToyboxKind::Builtin
-    }
-
-    pub async fn identify(&self, visit: QueueVisit<'_>) -> Result<QueueIdentity, Fault> {
-        visit.identify(&self.connection, &self.folder()).await
     }
 
     pub async fn read(&self, id: &str, include_output: bool) -> Result<DeferredRun, Fault> {
@@ -186,39 +203,10 @@ impl QueueClient {
     }
 
     fn script_text(&self, call: &[&str]) -> String {
-        queue_script(&self.folder(), call)
+        let functions = minify_shell(STATE_FUNCTIONS) + &minify_shell(include_str!("queue.sh"));
+        let folder = quote(&self.folder());
+        format!("queue={folder} state=$HOME/{STATE_PATH}\n{functions}{}", quote_all(call))
     }
-}
-
-impl QueueVisit<'_> {
-    /// As [`QueueClient::identify`], for a host that is expected to have the built-in toybox.
-    pub async fn identify_builtin(
-        self,
-        connection: &HostConnection,
-        mode: QueueMode,
-    ) -> Result<QueueIdentity, Fault> {
-        self.identify(connection, &builtin_queue_folder(mode)).await
-    }
-
-    async fn identify(
-        self,
-        connection: &HostConnection,
-        folder: &str,
-    ) -> Result<QueueIdentity, Fault> {
-        let missing = if self.creates_folder { "make" } else { "keep" };
-        let token = self.token.unwrap_or_default();
-        let call = ["op_identify", missing, &unique_name("queue"), token, self.ticket];
-        let script = ShellScript::raw_shell(queue_script(folder, &call)).at_once();
-        let output = connection.run(script).await?;
-        let text = output.text();
-        let mut lines = text.lines().map(|line| line.strip_prefix('=').map(str::to_owned));
-        Ok(QueueIdentity { id: lines.next().flatten(), first: lines.next().flatten() })
-    }
-}
-
-fn queue_script(folder: &str, call: &[&str]) -> String {
-    let functions = minify_shell(STATE_FUNCTIONS) + &minify_shell(include_str!("queue.sh"));
-    format!("queue={} state=$HOME/{STATE_PATH}\n{functions}{}", quote(folder), quote_all(call))
 }
 
 /// Makes `reply` a host's outcome, which is a failure if there are any `faults`.
@@ -257,7 +245,7 @@ pub fn with_hint(mut run: DeferredRun) -> DeferredRun {
             install_hint()
         ])
     } else {
-        run.outcome().and_then(|outcome| outcome.error?.hint)
+        run.intent.error.as_ref().and_then(|_| run.outcome()?.error?.hint)
     };
     run
 }

@@ -1,26 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Operations on a queue's files that no toybox method offers. The caller prepends turn/state.sh, and
+# Operations on a queue's files that no toybox method offers. The caller prepends session/state.sh, and
 # sets `queue` to the queue's path below .codex and `state` to our folder in the account's home.
-
-# Prints the queue's id, and sets it to $2 if there is none. $1 says whether to create the folder.
-# If the token $3 is given, also prints the ticket of the first host that came with it, which is $4
-# if this host is the first. Both are stored as symbolic links, whose creation is atomic even on
-# NFS.
-op_identify() {
-  enter "$1" "$queue" || exit 0
-  chmod go-rwx .
-  case $queue in */local/*) hide_from_git ;; esac
-  [ ! -L .fleet ] && mkdir -p .fleet && cd .fleet || exit 0
-  hide_from_git
-  ln -sn "=$2" id
-  # The inode is part of the id, because a copy of the folder has the same link.
-  # shellcheck disable=SC2012
-  printf '%s%s\n' "$(readlink id)" "$(ls -di id | tr -d ' ')"
-  [ -n "$3" ] || exit 0
-  find . -name 'visit-*' -type l -mmin +30 -exec rm -f {} +
-  ln -sn "=$4" "visit-$3"
-  readlink "visit-$3"
-} 2>/dev/null
 
 # Prints the time, and the names of the intents' files.
 op_names() {

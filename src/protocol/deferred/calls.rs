@@ -12,7 +12,36 @@ use crate::protocol::runner::{Contest, RunnerSummary};
 use crate::protocol::{Fault, JobId, RequestId, TurnSpec};
 use crate::text::one_line;
 
+/// The params of `deferred.visit`. It leaves a host's `ticket` in the queue's folder under the command's
+/// `token`, unless another is there. Nothing else tells a shared workspace from a copy, such as on a
+/// cloned disk.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct QueueVisit {
+    pub creates_folder: bool,
+    pub token: Option<String>,
+    pub ticket: String,
+    /// A collect to make next, unless another host's ticket was there.
+    pub collect: Option<CollectParams>,
+}
+
+/// What the queue's own folder says about the queue. Both fields are `None` if there is no folder.
 #[derive(Debug, Default, Serialize, Deserialize)]
+pub struct QueueIdentity {
+    pub id: Option<String>,
+    /// The ticket of the host through which this command first opened the queue.
+    pub first: Option<String>,
+}
+
+/// The reply to `deferred.visit`.
+#[derive(Serialize, Deserialize)]
+pub struct QueueVisitReply<T> {
+    pub identity: QueueIdentity,
+    /// The reply to the visit's collect.
+    pub collected: Option<T>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CollectParams {
     pub cursor: Option<String>,

@@ -63,6 +63,7 @@ struct ConnectionState {
     /// Set when the toybox has refused the `toybox` subcommand.
     has_runtime_subcommand: AtomicBool,
     can_detach: OnceCell<bool>,
+    has_sandbox_failed: AtomicBool,
     /// The latest session in the workspace was assumed, if this is set.
     assumption: std::sync::Mutex<Option<ToyboxAssumption>>,
 }
@@ -82,6 +83,7 @@ impl HostConnection {
             kind: OnceLock::new(),
             has_runtime_subcommand: AtomicBool::new(false),
             can_detach: OnceCell::new(),
+            has_sandbox_failed: AtomicBool::new(false),
             assumption: Default::default(),
         };
         let more_codex_args = Vec::new();

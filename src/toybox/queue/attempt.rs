@@ -141,7 +141,7 @@ impl LocalQueue {
     pub(super) fn close(&self, scheduled: &ScheduledRun) -> Result<(), Fault> {
         self.release(&scheduled.intent.id, &scheduled.attempt())?;
         self.store.runs.remove(&scheduled.name())?;
-        self.release_inputs(scheduled.job.as_ref());
+        self.release_inputs_of_run(scheduled);
         Ok(())
     }
 

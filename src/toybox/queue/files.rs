@@ -35,6 +35,12 @@ impl QueueFolder {
         Ok(files.iter().filter_map(|file| file.strip_suffix(".json")).map(str::to_owned).collect())
     }
 
+    /// Reads no further than the first record's name.
+    pub fn is_empty(&self) -> Result<bool, Fault> {
+        let found = self.open(IfMissing::Fail).and_then(|folder| folder.has_name_ending(".json"));
+        Ok(none_if_missing(&self.folder(), found)? != Some(true))
+    }
+
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
         let read = self.open(IfMissing::Fail).and_then(|folder| folder.read(&file(name)));
         read.map(Some).or_else(|error| none_if_missing(&self.path(name), Err(error)))

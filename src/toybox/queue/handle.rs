@@ -14,7 +14,7 @@ use crate::protocol::{Fault, FaultCode};
 use crate::session::HostConnection;
 use crate::toybox::{ToyboxConfig, on_disk};
 use crate::turn::TurnRecord;
-use crate::workspace::{self, PruneMode, TaskAddress};
+use crate::workspace::{PruneMode, PruneRequest};
 
 #[derive(Clone)]
 pub(super) struct QueueHandle {
@@ -90,11 +90,10 @@ impl QueueHandle {
 
     async fn prune_job(&self, record: &TurnRecord, start: &RunnerStart) -> Result<(), Fault> {
         let connection = HostConnection::on_this_machine(self.config.launch.clone());
-        let checkout_id = &start.spec.workspace.checkout_id;
-        let address = TaskAddress { connection: &connection, checkout_id, folder: None };
+        let checkout_id = start.spec.workspace.checkout_id.clone();
         // A run of release 0.1.0 is not a job, so nothing else would remove its snapshots.
         let mode = start.origin.as_ref().map_or(PruneMode::Forced, |_| PruneMode::UnlessUnsaved);
-        workspace::check_prune(address, mode).await?.remove().await?;
+        PruneRequest { checkout_id, folder: None, mode, dry_run: false }.run(&connection).await?;
         record.prune()
     }
 }

@@ -68,7 +68,7 @@ impl LocalQueue {
         // An id stays taken when its file has been deleted along with the queue.
         if self.find(&intent.id)?.is_none() {
             // Skip reading the whole store if the queue still has intents.
-            match self.intents.names()?.is_empty() {
+            match self.intents.is_empty()? {
                 true => self.restore()?,
                 false => self.restore_backups()?,
             }
@@ -136,7 +136,7 @@ impl LocalQueue {
             let reason = Fault::new(FaultCode::Canceled, "canceled before it started");
             scheduled.as_ref().map_or(Ok(()), |scheduled| self.end_job(scheduled, reason))?;
             self.store.runs.remove(&name)?;
-            self.release_inputs(scheduled.as_ref().and_then(|scheduled| scheduled.job.as_ref()));
+            scheduled.iter().for_each(|scheduled| self.release_inputs_of_run(scheduled));
             Ok(intent)
         });
         self.release(id, &ours).and(canceled)

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use super::attempt_index::AttemptIndex;
 use super::cursors::PruneScope;
 use super::handle::QueueHandle;
 use super::intents::CreateParams;
@@ -19,15 +20,17 @@ use super::store::TimerStore;
 use super::{LocalQueue, ReplyPage, RunDetail, timer};
 use crate::protocol::deferred::{
     AcknowledgeParams, AddedSchedule, CollectParams, CreatedIntent, DEFAULT_CURSOR, Intent,
-    IntentBatch, IntentStatus, PruneParams, QueueMode, ReadManyParams, ReadParams, RunDueParams,
-    RunDueReply, ScheduleAddParams, ScheduleListing, ScheduleName, check_cursor, file_stem,
-    is_deferred_run, turn_target,
+    IntentBatch, IntentStatus, PruneParams, QueueMode, QueueVisit, QueueVisitReply, ReadManyParams,
+    ReadParams, RunDueParams, RunDueReply, ScheduleAddParams, ScheduleListing, ScheduleName,
+    check_cursor, file_stem, is_deferred_run, turn_target,
 };
 use crate::protocol::rpc::{RawJson, raw};
-use crate::protocol::runner::{RunnerEvents, RunnerListing, RunnerPoll};
+use crate::protocol::runner::{RunnerEvents, RunnerFilter, RunnerListing, RunnerPoll};
 use crate::protocol::{Fault, FaultCode, Outcome, Status, TurnResult};
+use crate::session::{HostConnection, builtin_queue_folder, visit_queue};
 use crate::text::format_utc;
-use crate::toybox::ToyboxServer;
+use crate::toybox::{ToyboxServer, on_disk};
+use crate::turn::queued_poll_pause;
 
 const POLL: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -43,6 +46,9 @@ pub struct QueueSessionState {
     has_started_timer: AtomicBool,
     /// The lock of the cursor whose results have not been acknowledged yet.
     cursor_lock: Arc<Mutex<Option<File>>>,
+    attempts: AttemptIndex,
+    /// Intents that are due at once start in the order in which their calls came.
+    creating: tokio::sync::Mutex<()>,
 }
 
 /// The params of a `deferred.*` call: those that choose the queue, and the method's own.
@@ -78,6 +84,7 @@ impl ToyboxServer {
         call: QueueCall<CreateParams>,
     ) -> Result<CreatedIntent, Fault> {
         let handle = self.queue_for(&call)?;
+        let _in_order = self.queue.creating.lock().await;
         self.check_options(&call.params.target).await?;
         let job = call.params.settings.job.clone();
         let reply = handle.store(job, |queue| queue.create(call.params)).await?;
@@ -106,7 +113,10 @@ impl ToyboxServer {
 
     /// Answers `runner.list`. It includes the tasks that are due and wait for a slot, since their
     /// job would otherwise seem to end with the tasks that have started.
-    pub async fn list_turns_and_due_tasks(&self) -> Result<RunnerListing, Fault> {
+    pub async fn list_turns_and_due_tasks(
+        &self,
+        wanted: RunnerFilter,
+    ) -> Result<RunnerListing, Fault> {
         let find_due = |queue: &LocalQueue| {
             let now = jiff::Timestamp::now();
             let due = queue.store.readable_runs()?.filter(|run| run.due <= now);
@@ -115,10 +125,12 @@ impl ToyboxServer {
         };
         // These are read first, so that a task which starts meanwhile is in one of the two lists.
         let mut due = self.own_queue().with(find_due).await?;
-        let mut listing = self.list_turns()?;
+        let config = self.config.clone();
+        let mut listing = on_disk(move || config.list_turns()).await?;
         let started: HashSet<_> = listing.turns.iter().map(|turn| &turn.spec.id).collect();
         due.retain(|turn| !started.contains(&turn.spec.id));
         listing.turns.extend(due);
+        listing.turns.retain(|turn| wanted.takes(&turn.origin));
         Ok(listing)
     }
 
@@ -129,9 +141,9 @@ impl ToyboxServer {
         if !is_deferred_run(&poll.id) || record.marker().is_ok() {
             return Ok(None);
         }
-        let id = poll.id.to_string();
-        let find = move |queue: &LocalQueue| queue.store.find(|run| run.attempt() == id);
-        let Some(scheduled) = self.own_queue().with(find).await? else { return Ok(None) };
+        let Some(scheduled) = self.queue.attempts.find(&self.own_queue(), &poll.id).await? else {
+            return Ok(None);
+        };
         let deadline = Instant::now() + Duration::from_millis(poll.wait_ms).min(LONGEST_WAIT);
         while record.marker().is_err() {
             if Instant::now() >= deadline || self.closing.is_cancelled() {
@@ -148,7 +160,7 @@ impl ToyboxServer {
                     duration_ms: None,
                 }));
             }
-            sleep(2 * POLL).await;
+            sleep(queued_poll_pause(scheduled.requested_at).max(2 * POLL)).await;
         }
         Ok(None)
     }
@@ -193,9 +205,31 @@ impl ToyboxServer {
         }
     }
 
+    pub async fn visit_queue(
+        &self,
+        call: QueueCall<QueueVisit>,
+    ) -> Result<QueueVisitReply<RawJson>, Fault> {
+        let handle = self.queue_for(&call)?;
+        let visit = call.params;
+        let connection = HostConnection::on_this_machine(handle.config.launch.clone());
+        let identity = visit_queue(&connection, &builtin_queue_folder(handle.mode), &visit).await?;
+        let is_first = identity.first.as_ref().is_none_or(|first| *first == visit.ticket);
+        let collected = match visit.collect.filter(|_| is_first) {
+            Some(collect) => Some(self.collect_from(&handle, collect).await?),
+            None => None,
+        };
+        Ok(QueueVisitReply { identity, collected })
+    }
+
     pub async fn collect_results(&self, call: QueueCall<CollectParams>) -> Result<RawJson, Fault> {
-        let handle = &self.queue_for(&call)?;
-        let collect = call.params;
+        self.collect_from(&self.queue_for(&call)?, call.params).await
+    }
+
+    async fn collect_from(
+        &self,
+        handle: &QueueHandle,
+        collect: CollectParams,
+    ) -> Result<RawJson, Fault> {
         let name = collect.cursor.clone().unwrap_or_else(|| DEFAULT_CURSOR.to_owned());
         check_cursor(&name)?;
         if collect.acknowledge && !self.lock_cursor(handle, &name).await {

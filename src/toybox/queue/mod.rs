@@ -5,6 +5,7 @@
 //! The methods of [`LocalQueue`] block on the disk.
 
 mod attempt;
+mod attempt_index;
 mod backup;
 mod boot;
 mod claims;

@@ -161,6 +161,15 @@ impl LocalQueue {
         Ok(stored.schedule.times.after(stored.done_until).unwrap_or(Timestamp::MAX))
     }
 
+    /// For a run that has left the store. Only the runs of a schedule share their holds.
+    pub(super) fn release_inputs_of_run(&self, run: &ScheduledRun) {
+        if run.schedule.is_some() {
+            self.release_inputs(run.job.as_ref());
+        } else if let Some(hold) = run.job.as_ref().and_then(|job| job.hold.clone()) {
+            CacheHolder::Stored(hold).release(&self.config.home.0);
+        }
+    }
+
     /// Ends the hold on a job's inputs, unless a run or a schedule still has that hold.
     pub(super) fn release_inputs(&self, job: Option<&DeferredJob>) {
         let Some(hold) = job.and_then(|job| job.hold.as_ref()) else { return };

@@ -33,6 +33,9 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(30);
 /// How long to wait before retrying a run that could not advance, as on a full disk.
 const RETRY_DELAY: Duration = Duration::from_secs(2);
 
+/// The least delay of a retry for each run in the store.
+const RETRY_SPACING: Duration = Duration::from_millis(3);
+
 /// How often the old runs of schedules are pruned, and after how many days a run is old.
 const PRUNE_INTERVAL: Duration = Duration::from_hours(1);
 const DAYS_KEPT: NonZeroU16 = NonZeroU16::new(7).unwrap();
@@ -261,7 +264,10 @@ impl QueueTimer {
             }
             Ok(Some((_, RunStage::Running))) => entry.is_running = true,
             Ok(Some((_, RunStage::Waiting))) if !may_start => {}
-            Ok(Some((_, RunStage::Waiting))) | Err(_) => entry.retry_at += RETRY_DELAY,
+            Ok(Some((_, RunStage::Waiting))) | Err(_) => {
+                // A plan's limit can hold up every run, and trying them all must not take a whole core.
+                entry.retry_at += RETRY_DELAY.max(RETRY_SPACING * self.entries.len() as u32);
+            }
         }
         self.entries.insert(name, entry);
     }

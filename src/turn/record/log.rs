@@ -10,8 +10,10 @@ use crate::protocol::{TurnEvent, rpc};
 /// Once the log has so many bytes, only approvals and their answers are added.
 const LOG_LIMIT: u64 = 64 << 20;
 
-/// A page ends with the event that takes it past so many bytes.
+/// The first page ends with the event that takes it past so many bytes. A later one may be as large as
+/// all before it, up to the second size, so that a long log takes few round trips.
 pub(super) const PAGE_BYTES: u64 = 64 << 10;
+const LARGEST_PAGE_BYTES: u64 = 1 << 20;
 
 pub(super) struct EventLogWriter {
     file: File,
@@ -53,7 +55,7 @@ pub(super) fn read(path: &Path, from: u64) -> io::Result<EventPage> {
     while !page.more && reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
         page.events.extend(serde_json::from_slice(&line).ok());
         page.next += line.len() as u64;
-        page.more = page.next - from >= PAGE_BYTES;
+        page.more = page.next - from >= from.clamp(PAGE_BYTES, LARGEST_PAGE_BYTES);
         line.clear();
     }
     Ok(page)

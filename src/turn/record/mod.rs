@@ -247,6 +247,10 @@ impl TurnRecord {
                 Some(changes) if changes.has_changed().is_ok() => {
                     drop(tokio::time::timeout_at(deadline, changes.changed()).await);
                 }
+                _ if self.folder.join(QUEUED).exists() => {
+                    let pause = pause.max(queued_poll_pause(marker.created_at));
+                    tokio::time::sleep_until(deadline.min(Instant::now() + pause)).await;
+                }
                 _ => tokio::time::sleep(pause).await,
             }
             pause = pause.mul_f32(1.2).min(Duration::from_millis(100));
@@ -463,6 +467,13 @@ impl RecordDurability {
     fn sync(self, file: &File) -> io::Result<()> {
         if self == Self::Synced { file.sync_all() } else { Ok(()) }
     }
+}
+
+/// The pause between two looks at a turn that has been queued `since` then. It grows with the wait, as a
+/// host can have thousands of such turns.
+pub fn queued_poll_pause(since: Timestamp) -> Duration {
+    let waited = Duration::try_from(Timestamp::now().duration_since(since)).unwrap_or_default();
+    (waited / 50).min(Duration::from_secs(1))
 }
 
 fn missing(path: &Path) -> Fault {

@@ -36,6 +36,14 @@ build_tree() {
   scratch_git write-tree --missing-ok
 }
 
+# Like build_tree, and then prints how that tree differs from $1.
+build_and_compare() {
+  build_tree "$1" >"$scratch/built.tree"
+  read -r built <"$scratch/built.tree"
+  printf '%s\0' "$built"
+  diff_trees "$1" "$built"
+}
+
 # Prints `clean`, `conflict` or `binary` and the merged blob. The arguments are the base, our and
 # their blobs, and then options for `git merge-file`.
 merge_blobs() {

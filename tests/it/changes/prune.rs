@@ -47,6 +47,24 @@ fn a_dry_run_gives_the_same_verdicts_as_the_real_prune() {
 }
 
 #[test]
+fn a_toybox_prunes_tasks_of_one_checkout_that_are_sent_together() {
+    let fleet = TestFleet::start(1, InstalledToybox::Builtin);
+    let host = &fleet.hosts[0];
+    for name in ["a", "b", "c"] {
+        turn(&fleet, &format!("write: {name} text of {name}"), &WRITE).ok();
+    }
+    host.sh("rm repo/b");
+    let prune = |more: &[&str]| {
+        let mut codes = codes(&fleet.run([&["job", "prune", "--json"], more].concat()).exits(1));
+        codes.sort();
+        codes
+    };
+    assert_eq!(prune(&["--dry-run"]), ["", "", "unsaved_changes"]);
+    assert_eq!(prune(&[]), ["", "", "unsaved_changes"]);
+    assert_eq!(prune(&[]), ["unsaved_changes"]);
+}
+
+#[test]
 fn changes_that_have_left_a_shared_checkout_are_kept_unless_git_has_them() {
     let fleet = TestFleet::start(3, InstalledToybox::None);
     turn(&fleet, "write: README.md task", &WRITE).ok();

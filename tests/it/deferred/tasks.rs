@@ -42,6 +42,19 @@ fn attempts_are_spread_once_even_over_hosts_that_share_a_queue() {
 }
 
 #[test]
+fn tasks_that_are_sent_together_are_due_in_their_order_and_can_be_followed() {
+    let fleet = start(1);
+    fleet.configure("[defaults]\nslots = 1");
+    let create = ["create", "gate: never", "--id", "x", "--attempts", "40", "--sandbox=read-only"];
+    deferred(&fleet, &create).ok();
+    let in_order: Vec<_> = (1..=40).map(|number| format!("x.{number}")).collect();
+    assert_eq!(ids(&deferred(&fleet, &["list"]).ok(), "host1"), in_order);
+    fleet.model.wait_at("never", 1);
+    let statuses = fleet.run(["job", "show", "x", "--json"]).statuses();
+    assert_eq!(statuses, [&["running"][..], &["queued"; 39]].concat());
+}
+
+#[test]
 fn the_first_attempt_to_succeed_cancels_the_others() {
     let fleet = start(2);
     let prompt = "@host2 gate: never\nsay: done";

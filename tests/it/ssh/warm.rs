@@ -174,6 +174,69 @@ fn a_turn_notices_what_has_changed_on_a_warm_host() {
 }
 
 #[test]
+fn a_sandbox_that_breaks_between_warm_turns_fails_the_turn_that_needs_it() {
+    for toybox in [InstalledToybox::None, InstalledToybox::Builtin] {
+        let fleet = warm_fleet(toybox, Sshd::builder());
+        let host = &fleet.hosts[0];
+        let bwrap = r#"case $1 in --help|--version) ;; *)
+            [ ! -e ~/broken ] || { echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1; }
+            esac; exec /usr/bin/bwrap "$@""#;
+        host.script("bin/bwrap", bwrap);
+        turn(&fleet, "run: true", &[]).ok();
+        if toybox == InstalledToybox::Builtin {
+            eventually("a spare is ready", || {
+                host.sh("ls .local/state/codex-fleet/spares").contains("socket")
+            });
+        }
+        host.write("broken", "");
+        turn(&fleet, "run: true", &[]).exits(1).prints("uid map");
+        assert_eq!(codes(&turn(&fleet, "run: true", &[]).exits(1)), ["sandbox_failed"]);
+        assert_eq!(fleet.model.turns().len(), 2, "the third prompt is not sent");
+    }
+}
+
+#[test]
+fn an_answer_does_not_wait_for_codex_to_exit_and_a_reply_does() {
+    let fleet = warm_fleet(InstalledToybox::None, Sshd::builder());
+    let host = &fleet.hosts[0];
+    // The first Codex keeps its thread until the next one has been refused it.
+    let codex = testbed::codex(testbed::CODEX).display().to_string();
+    host.sh("mkfifo refused");
+    let wrapper = format!(
+        r#"if mkdir ~/first 2>/dev/null; then {{ cat; cat ~/refused; }} | '{codex}' "$@"; exit; fi
+        '{codex}' "$@" | while IFS= read -r line; do
+            case $line in *'active writer'*) [ ! -p ~/refused ] || {{ : >~/refused; rm ~/refused; }} ;; esac
+            printf '%s\n' "$line"
+        done"#
+    );
+    host.script("bin/codex", &wrapper);
+    assert_eq!(answers(&turn(&fleet, "say: one", &[]).ok()), ["one"]);
+    assert_eq!(answers(&job(&fleet, "reply", &["say: two", "--wait"]).ok()), ["two"]);
+    assert!(!host.home.join("refused").exists());
+    fleet.wait_until_idle();
+}
+
+#[test]
+fn an_empty_collect_is_one_call_that_goes_with_its_launch() {
+    let fleet = warm_fleet(InstalledToybox::Builtin, Sshd::builder());
+    let collect = || fleet.run(["-v", "deferred", "collect"]).ok();
+    fleet.run(["deferred", "create", "say: later", "--id", "one"]).ok();
+    fleet.run(["job", "wait", "one"]).ok();
+    collect().prints("later");
+    let log = collect().warns("nothing new").stderr;
+    let steps = log.lines().filter_map(|line| {
+        line.split_once(" method=").map(|(_, method)| method).or(line.matches("launched").next())
+    });
+    assert_eq!(Vec::from_iter(steps), ["\"deferred.visit\"", "launched"]);
+
+    // A new toybox is not the one that the first call was meant for.
+    fleet.run(["deferred", "create", "say: upgraded", "--id", "two"]).ok();
+    fleet.run(["job", "wait", "two"]).ok();
+    fleet.hosts[0].sh("cd .local/share/codex-fleet/bin; cp codex-fleet new; mv new codex-fleet");
+    collect().prints("upgraded").warns("the toybox is not as the last command left it");
+}
+
+#[test]
 fn the_toybox_gives_the_same_diff_as_the_steps_that_stand_in_for_it() {
     let fleet = warm_fleet(InstalledToybox::Builtin, Sshd::builder());
     let prompt = "run: echo é >>README.md; printf 'a\\377\\n' >latin1";

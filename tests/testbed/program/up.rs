@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use clap::ValueEnum;
 use testbed::{Dialect, FleetBuilder, InstalledToybox, TestHost, TransportKind};
@@ -19,6 +20,9 @@ pub struct UpArgs {
     /// Reach them with a `connect` command, and start no sshd
     #[arg(long)]
     connect: bool,
+    /// Put them this many milliseconds away
+    #[arg(long, value_name = "MS", conflicts_with = "connect")]
+    round_trip: Option<u64>,
     /// Run this with CODEX_FLEET_INVENTORY set and a journal of its own, then clean up
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -28,7 +32,11 @@ impl UpArgs {
     pub fn run(self) -> ExitCode {
         let mut interrupt = StopSignals::catch();
         let transport = if self.connect { TransportKind::Connect } else { TransportKind::Ssh };
-        let fleet = FleetBuilder::new(transport, self.toybox).hosts(self.hosts.into()).start();
+        let setup = FleetBuilder::new(transport, self.toybox).hosts(self.hosts.into());
+        let fleet = if self.round_trip.is_some() { setup.relays() } else { setup }.start();
+        if let Some(time) = self.round_trip {
+            fleet.set_round_trip(Duration::from_millis(time));
+        }
         if let InstalledToybox::Toys(_) = self.toybox {
             fleet.hosts.iter().for_each(TestHost::add_toys_scripts);
         }

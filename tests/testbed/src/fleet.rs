@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use toml::{Table, Value};
 
@@ -134,6 +135,11 @@ impl TestFleet {
     #[track_caller]
     pub fn link(&self, name: &str) -> &Relay {
         self.relays.get(self.index(name)).expect("start the fleet over SSH, with `relays()`")
+    }
+
+    /// Delays the link to every host. The fleet must have relays.
+    pub fn set_round_trip(&self, time: Duration) {
+        self.hosts.iter().for_each(|host| self.link(&host.name).set_delay(time / 2));
     }
 
     /// What is running on the hosts, detached or not.

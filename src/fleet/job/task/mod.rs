@@ -146,7 +146,7 @@ impl ActiveTask {
         let journal = &self.command.journal;
         let saved = match self.context.fleet.audience {
             ResultAudience::Person => journal.save_outcome(&self.turn).await,
-            _ => journal.save_unshown_outcome(&self.turn).await,
+            _ => journal.save_unshown_outcomes(std::slice::from_ref(&self.turn)).await,
         };
         match saved {
             // Nothing is lost: this command has the result, and the turn's record is kept.

@@ -155,6 +155,7 @@ impl JobMonitor {
             |turn: &JournalTurn| matches!(turn.outcome.status, Status::Queued | Status::Running);
         let mut last_read = None;
         loop {
+            let began = Instant::now();
             let sources = (self.jobs.journal.revision().await?, self.followed_positions(selection));
             if last_read.as_ref() != Some(&sources) {
                 last_read = Some(sources);
@@ -166,7 +167,8 @@ impl JobMonitor {
             if has_news || Instant::now() >= deadline {
                 return self.scope.confine(selection).map(|_| !has_news);
             }
-            tokio::time::sleep_until(deadline.min(Instant::now() + WAIT_POLL_PERIOD)).await;
+            let _ = tokio::time::timeout_at(deadline, pause_between_polls(began, WAIT_POLL_PERIOD))
+                .await;
         }
     }
 

@@ -427,9 +427,13 @@ impl ModelCase {
                 .as_ref()
                 .is_some_and(|files| files.differing_paths(&task).is_disjoint(&changed));
         let before = self.machine.files(&self.folder);
-        let prune = async || {
-            workspace::check_prune(address, PruneMode::UnlessUnsaved).await?.remove().await
+        let request = workspace::PruneRequest {
+            checkout_id: address.checkout_id.clone(),
+            folder: address.folder.map(str::to_owned),
+            mode: PruneMode::UnlessUnsaved,
+            dry_run: false,
         };
+        let prune = async || request.run(address.connection).await;
         let is_untouched = |machine: &ModelMachine, _: &Fault| {
             machine.files(&self.folder).assert_equals(&before, "kept")
         };

@@ -185,7 +185,7 @@ fn fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
 /// Hosts that are [`ROUND_TRIP`] away.
 fn far_fleet(hosts: usize, toybox: InstalledToybox) -> TestFleet {
     let fleet = start(FleetBuilder::new(TransportKind::Ssh, toybox).hosts(hosts).relays());
-    set_round_trip(&fleet, ROUND_TRIP);
+    fleet.set_round_trip(ROUND_TRIP);
     fleet
 }
 
@@ -197,10 +197,6 @@ fn start(fleet: FleetBuilder) -> TestFleet {
     fleet.controller.sh("mkdir wrapped && mv bin/ssh wrapped");
     ssh_peers::configure(&fleet);
     fleet
-}
-
-fn set_round_trip(fleet: &TestFleet, time: Duration) {
-    fleet.hosts.iter().for_each(|host| fleet.link(&host.name).set_delay(time / 2));
 }
 
 /// Closes all that codex-fleet keeps, so that its next command is a first one.

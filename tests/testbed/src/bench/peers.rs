@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::measure::{Measurement, TimedCommand, grows_by, results};
 use super::report::{BenchGoal, BenchReport};
 use super::ssh_peers::{self, ConnectionState, HOST_LIST};
-use super::{BenchArgs, ROUND_TRIP, disconnect, far_fleet, fleet, set_round_trip};
+use super::{BenchArgs, ROUND_TRIP, disconnect, far_fleet, fleet};
 use crate::paths::{self, quote};
 use crate::{CODEX, Dialect, InstalledToybox, TestFleet};
 
@@ -88,7 +88,7 @@ pub fn warm_calls(bench: &BenchArgs, report: &mut BenchReport) {
     ] {
         let commands = [Duration::ZERO, ROUND_TRIP].map(|time| {
             TimedCommand::ours(&format!("codex-fleet, {} ms away", time.as_millis()), fleet, args)
-                .before(move || set_round_trip(fleet, time))
+                .before(move || fleet.set_round_trip(time))
                 .check(|stdout| results(stdout).len() == 1)
         });
         let times = report.compare(bench, work, commands.into());
