@@ -1,6 +1,6 @@
 # Each target first installs what it needs; tests/setup.sh lists that.
 
-.PHONY: test demo soak docs lint rustfmt shellcheck python actionlint eslint tsc clippy setup linters
+.PHONY: test demo soak docs lint lint-without-clippy rustfmt shellcheck awk python actionlint eslint tsc clippy setup linters
 .PHONY: macos-check portable-test arm-test
 .PHONY: toys-test docker-image docker-test dist dist-test bench
 
@@ -34,7 +34,9 @@ docs:
 	cargo run --locked --quiet --bin codex-fleet -- manual commands >docs/commands.md
 	cargo run --locked --quiet --bin codex-fleet -- manual errors >docs/errors.md
 
-lint: rustfmt shellcheck python actionlint eslint tsc clippy
+lint: lint-without-clippy clippy
+
+lint-without-clippy: rustfmt shellcheck awk python actionlint eslint tsc
 
 rustfmt: linters
 	cargo fmt --all --check
@@ -58,8 +60,10 @@ tsc: linters
 	tsc --project src/web/jsconfig.json
 	tsc --project src/toybox/scripts/js/jsconfig.json
 
-clippy: linters
+awk: linters
 	CODEX_FLEET_WORKSPACE= SINCE= LINKED= gawk --posix --lint=fatal -f src/ops/usage.awk </dev/null
+
+clippy: linters
 	cargo clippy --locked --all-targets -- --deny warnings
 
 # All that `cargo test` needs.

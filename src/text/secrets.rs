@@ -56,6 +56,10 @@ const MIN_SECRET_BYTES: usize = 6;
 const EXAMINED_VALUE_BYTES: usize = 200;
 
 pub fn mask_secrets(text: &str) -> String {
+    // Most processes leave no output to quote, and then no pattern need be compiled.
+    if text.is_empty() {
+        return String::new();
+    }
     let text = PRIVATE_KEY
         .replace_all(text, |key: &Captures| BASE64.replace_all(&key[0], MASK).into_owned());
     let text = KNOWN_FORM.replace_all(&text, |found: &Captures| {

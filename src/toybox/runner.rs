@@ -129,7 +129,7 @@ async fn run_with_notices(
     let mut notifier = Notifier::new(&connection, &start.spec, subject);
     let has_notices = start.spec.notify.is_some();
     let running = run_in_slot(home, writer, &slots, &connection, start.spec, spare);
-    let outcome = notifier.during(&record, running).await.unwrap_or_else(Outcome::unsent);
+    let outcome = notifier.during(&record, Box::pin(running)).await.unwrap_or_else(Outcome::unsent);
     if has_notices {
         // What the last notice starts must not be killed along with Codex.
         end_spare(spare).await;

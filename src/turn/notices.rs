@@ -74,12 +74,18 @@ impl Notifier {
     }
 
     /// Awaits `turn`, and meanwhile sends a notice whenever its record shows that it needs a person.
-    pub async fn during<T>(&mut self, record: &TurnRecord, turn: impl Future<Output = T>) -> T {
-        let is_wanted = self.command.is_some();
+    pub async fn during<T>(
+        &mut self,
+        record: &TurnRecord,
+        turn: impl Future<Output = T> + Unpin,
+    ) -> T {
+        if self.command.is_none() {
+            return turn.await;
+        }
         tokio::select! {
             biased;
-            output = Box::pin(turn) => output,
-            never = Box::pin(self.watch(record)), if is_wanted => match never {},
+            output = turn => output,
+            never = Box::pin(self.watch(record)) => match never {},
         }
     }
 

@@ -184,10 +184,12 @@ fn the_commands_of_every_other_page_work() {
     }
 }
 
-/// Many examples fail because they have no job to act on, but none may fail as a usage error.
+/// Many examples fail because they have no job to act on, and only one host has Codex, but none may fail as a usage error.
 #[test]
 fn the_examples_in_the_help_are_understood() {
-    for (line, run) in run_page(&example_fleet(InstalledToybox::Builtin), "docs/commands.md") {
+    let fleet = example_fleet(InstalledToybox::Builtin);
+    fleet.hosts[1..].iter().for_each(|host| drop(host.sh("rm bin/codex")));
+    for (line, run) in run_page(&fleet, "docs/commands.md") {
         assert!(
             run.code.is_some_and(|code| code <= 4) && !run.stderr.contains("try '--help'"),
             "{line}\n{run:?}"

@@ -1,7 +1,7 @@
 //! What holds for every kind of queue, from `create` to `prune`.
 
 use serde_json::json;
-use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
+use testbed::{Dialect, FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
 
 use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
@@ -84,6 +84,15 @@ fn prune_spares_what_a_cursor_has_not_collected(setup: FleetBuilder) {
     assert_eq!(prune(&["--cursor", "default"]), ("a b".to_owned(), 1));
     assert!(!queue.path("outputs/a").exists() && queue.path("outputs/c").exists());
     assert_eq!(prune(&["--force"]), ("c".to_owned(), 0));
+}
+
+#[test]
+fn an_intent_runs_once_and_is_collected_once_in_the_dialect_between_the_two() {
+    let toybox = InstalledToybox::Toys(Dialect::V140_13);
+    an_intent_runs_once_on_each_host_and_is_collected_once(FleetBuilder::new(
+        TransportKind::Ssh,
+        toybox,
+    ));
 }
 
 testbed::matrix!(toys: the_same_id_again_fills_in_only_what_is_missing);

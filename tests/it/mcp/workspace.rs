@@ -1,7 +1,9 @@
 //! Delegations, the queue and overlap, through the tools.
 
 use serde_json::json;
-use testbed::{Dialect, FleetBuilder, InstalledToybox, TestFleet, TransportKind, eventually};
+use testbed::{
+    Dialect, FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind, eventually,
+};
 
 use super::{SdkClient, column, make_connect_blockable, raw_client};
 
@@ -25,6 +27,46 @@ fn delegations_are_started_listed_and_read_on_either_toybox() {
     assert_eq!(column(&read, "/result/finalMessage"), ["host1", "host2"]);
     assert_eq!(column(&read, "/result/remarks/0"), ["Codex alerts you: The disk is full"; 2]);
     fleet.run(["delegate", "list"]).ok().prints("Review");
+}
+
+#[test]
+fn collect_works_through_a_backlog_without_asking_the_hosts_for_it_again() {
+    let fleet = TestFleet::start(2, InstalledToybox::Builtin);
+    let mut expected = Vec::new();
+    for host in fleet.hosts.iter() {
+        for number in 0..200 {
+            let (id, time) = (format!("{}-{number:03}", host.name), "2021-01-01T00:00:00.000Z");
+            let intent = json!({
+                "id": id, "status": "canceled", "mode": "local", "target": {"kind": "turn"},
+                "runAt": time, "createdAt": time, "updatedAt": time,
+            });
+            let path = format!("repo/.codex/workspace/local/deferred/intents/{id}.json");
+            host.write(path, intent.to_string());
+            expected.push(id);
+        }
+    }
+    let logins = || fleet.sshd().log().matches("Accepted publickey").count();
+    let mut agent = SdkClient::start(&fleet, &[]);
+    let mut got = Vec::new();
+    for call in 1.. {
+        let answer = agent.call("fleet_collect", json!({}));
+        assert!(call > 2 || logins() == 2, "the second page comes from the journal");
+        let runs = column(&answer, "/result/intents");
+        let runs = runs.iter().filter_map(|runs| runs.as_array()).flatten();
+        got.extend(runs.map(|run| run["id"].as_str().unwrap().to_owned()));
+        if answer["next"].is_null() {
+            break;
+        }
+    }
+    got.sort();
+    assert_eq!(got, expected);
+    let other = fleet.another_controller();
+    let left = FinishedCommand::of(fleet.command_on(&other[0]).args([
+        "deferred",
+        "collect",
+        "--cursor=mcp",
+    ]));
+    assert_eq!(left.ok().stdout, "", "the hosts' cursors have passed every result");
 }
 
 #[test]

@@ -200,6 +200,7 @@ fn sqlite_is_kept_off_a_network_home() {
         host.script("bin/df", df);
         host.script("bin/mount", &format!("echo \"server:/home on $HOME {line}\""));
     }
+    fleet.hosts.iter().for_each(|host| drop(host.sh("rm .codex/*.sqlite")));
     let [moved, _, configured, _] = &fleet.hosts[..] else { panic!("four hosts") };
     moved.install(InstalledToybox::Builtin);
     configure_codex(configured, &format!("sqlite_home = {:?}", configured.home.join(".codex")), "");

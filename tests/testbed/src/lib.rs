@@ -66,6 +66,7 @@
 
 pub mod bench;
 mod browser;
+mod databases;
 mod fleet;
 mod github;
 mod host;

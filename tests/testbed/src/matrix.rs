@@ -4,7 +4,8 @@
 /// (not `local`), `ssh`, `builtin` or `toys`. The group `codex` instead covers each Codex release and
 /// each way of calling tools, each on a different kind of host.
 ///
-/// The two later codex-toys releases run over SSH only, since no dialect depends on the transport. The
+/// The two later codex-toys releases run over SSH only, since no dialect depends on the transport, and
+/// the one between only under `make toys-test`. The
 /// controller is itself a toybox, so `local` is never combined with `none`. Only `ssh_builtin`
 /// keeps connections between commands, as users do by default.
 ///
@@ -45,7 +46,7 @@ macro_rules! matrix {
     };
     (@toys $test:ident) => {
         $crate::matrix!(@case $test ssh_toys_139 Ssh Toys V139);
-        $crate::matrix!(@case $test ssh_toys_140_13 Ssh Toys V140_13);
+        $crate::matrix!(@extra $test ssh_toys_140_13 Ssh Toys V140_13);
         $crate::matrix!(@case $test ssh_toys_140_15 Ssh Toys V140_15);
     };
     (@codex $test:ident) => {

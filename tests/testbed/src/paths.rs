@@ -46,7 +46,7 @@ pub fn testbed() -> &'static Path {
                 "testbed",
                 "--target-dir",
             ]);
-            cargo.arg(target()).args(profile().ends_with("release").then_some("--release"));
+            cargo.arg(target()).args(is_release().then_some("--release"));
             crate::process::stdout(&mut cargo);
         }
         path
@@ -79,6 +79,10 @@ pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>) {
 /// Quotes one word for `sh`.
 pub(crate) fn quote(word: impl AsRef<std::ffi::OsStr>) -> String {
     shlex::try_quote(word.as_ref().to_str().unwrap()).unwrap().into_owned()
+}
+
+pub(crate) fn is_release() -> bool {
+    profile().ends_with("release")
 }
 
 /// The profile's folder, such as `target/debug`.

@@ -9,7 +9,10 @@ use crate::model::Model;
 use crate::paths::{self, CODEX};
 use crate::relay::Relay;
 use crate::sshd::{Sshd, SshdBuilder};
-use crate::toys;
+use crate::{databases, toys};
+
+/// The hosts of a larger fleet seldom start Codex, so they are not given its databases.
+const MOST_USED_HOSTS: usize = 8;
 
 /// The settings of a fleet that has not started. It has one host by default.
 pub struct FleetBuilder {
@@ -81,9 +84,12 @@ impl FleetBuilder {
             let choice = self.model.map(|model| format!("model = {model:?}\n")).unwrap_or_default();
             host.write(".codex/config.toml", choice + &model.codex_config(&host.name));
             symlink(paths::codex(self.codex), host.home.join("bin/codex")).unwrap();
+            if self.codex == CODEX && self.count <= MOST_USED_HOSTS {
+                databases::install(host);
+            }
             // Each Codex runs this slow script to name its system, and does as well without it.
             // Benchmarks are release builds, and keep it.
-            if cfg!(debug_assertions) {
+            if !paths::is_release() {
                 symlink(paths::system("false"), host.home.join("bin/lsb_release")).unwrap();
             }
             host.install(self.toybox);

@@ -110,7 +110,7 @@ pub(super) async fn try_follow(task: &mut ActiveTask, until: FollowUntil) -> Res
         match polled {
             PollResult::Events(polled) => {
                 events_taken += polled.events.len();
-                take_events(task, *polled).await;
+                Box::pin(take_events(task, *polled)).await;
             }
             PollResult::Missing(_) if waits && place.awaits_another_machine(task) => {
                 tokio::time::sleep(Duration::from_millis(250)).await;

@@ -21,7 +21,13 @@ pub(in crate::fleet::job) struct RaceSignals(OnceCell<Mutex<HashMap<u32, Winning
 
 /// Sends the turn if this command has planned it, and follows it until another attempt wins.
 pub(in crate::fleet::job) async fn start_or_follow(task: &mut ActiveTask) -> FinishedWork {
-    let Some(race) = task.turn.plan.race() else { return send_and_follow(task).await };
+    match task.turn.plan.race() {
+        Some(race) => Box::pin(compete(task, race)).await,
+        None => send_and_follow(task).await,
+    }
+}
+
+async fn compete(task: &mut ActiveTask, race: u32) -> FinishedWork {
     let signal = find_signal(task, race).await;
     let own_request = Some(task.turn.plan.request_id.clone());
     let mut winning = signal.subscribe();

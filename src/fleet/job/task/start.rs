@@ -51,7 +51,7 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
     }
     let work = async {
         if is_to_send {
-            start(task).await;
+            Box::pin(start(task)).await;
         }
         let is_worth_following = match task.turn.state() {
             // Another controller has claimed the turn, and Codex can say how it ended.
@@ -63,7 +63,7 @@ pub(super) async fn send_and_follow(task: &mut ActiveTask) -> FinishedWork {
         }
     };
     if cancel.run_until_cancelled(Box::pin(work)).await.is_none() {
-        handle_interruption(task, is_to_send).await;
+        Box::pin(handle_interruption(task, is_to_send)).await;
     }
     task.finish()
 }
@@ -157,7 +157,7 @@ pub(super) async fn fail_unsent(task: &mut ActiveTask, fault: Fault) {
         move_to_this_host(task).await?;
         task.drop_unsent(fault.clone()).await
     };
-    if stored.await.is_err() {
+    if Box::pin(stored).await.is_err() {
         task.turn.apply(TaskEvent::Dropped(fault));
     }
 }

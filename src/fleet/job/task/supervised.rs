@@ -64,8 +64,9 @@ pub(super) async fn start(task: &mut ActiveTask) -> Result<(), Fault> {
     let running = async move {
         let mut notifier = Notifier::new(&connection, &spec, subject);
         let record = writer.record().clone();
-        let outcome = notifier.during(&record, turn::run(&connection, &spec, &mut writer)).await;
-        let outcome = notifier.announce_end(&writer, outcome).await;
+        let outcome =
+            notifier.during(&record, Box::pin(turn::run(&connection, &spec, &mut writer))).await;
+        let outcome = Box::pin(notifier.announce_end(&writer, outcome)).await;
         writer.finish(outcome);
     };
     tokio::spawn(running.in_current_span());

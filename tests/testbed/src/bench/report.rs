@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::BenchArgs;
 use super::measure::{Measurement, TimedCommand, compare};
+use crate::paths;
 
 const FIGURES_HEADING: &str =
     "| work | by | runs | wall time | CPU | memory |\n|---|---|--:|--:|--:|--:|";
@@ -37,9 +38,9 @@ impl BenchReport {
         let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
         let cores = std::thread::available_parallelism().unwrap();
-        let build = if cfg!(debug_assertions) { "Debug" } else { "Release" };
+        let build = if paths::is_release() { "Release" } else { "Debug" };
         println!("{build} build and Codex {}, on {cores} cores of {model}.", crate::CODEX);
-        let judges_goals = !bench.small && !cfg!(debug_assertions);
+        let judges_goals = !bench.small && paths::is_release();
         Self { judges_goals, heading: "", goals: Vec::new(), failures: Vec::new() }
     }
 
