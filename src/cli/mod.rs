@@ -126,6 +126,8 @@ pub fn main() -> ! {
         TopLevelCommand::Toybox(_) => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
+    // A thread keeps the stack that it has used, so a server lets idle ones go soon.
+    runtime.thread_keep_alive(std::time::Duration::from_secs(1));
     let runtime = runtime.enable_all().build().expect("the system lets us start threads");
     output::configure(global.no_color, global.verbose);
     let is_server = matches!(command, TopLevelCommand::Mcp(_) | TopLevelCommand::Toybox(_));

@@ -12,6 +12,9 @@ use super::{Journal, SyncLevel, from_json};
 use crate::protocol::Fault;
 use crate::protocol::deferred::{DeferredRun, PackedRun};
 
+/// Stands for an undelivered result of which there is no copy. Such a row counts only while its collect runs.
+const NOT_COPIED: &str = "null";
+
 /// One cursor of one queue, as one host reaches it.
 #[derive(Clone, Debug)]
 pub struct QueueCursor {
@@ -45,6 +48,8 @@ pub struct CollectBatch {
     pub is_partial: bool,
     /// Whether the host's cursor is already past these results.
     pub is_cursor_ahead: bool,
+    /// Stores only the results' keys. If they are not delivered, the next collect fetches them again.
+    pub omits_copies: bool,
 }
 
 impl CollectHistory {
@@ -55,17 +60,24 @@ impl CollectHistory {
 }
 
 impl Journal {
-    /// Waits for the lock that lets one command at a time collect on the cursor.
+    /// Waits for the lock that lets one command at a time collect on the cursor. Then forgets the results
+    /// that the last one neither copied nor delivered.
     pub async fn lock_cursor(&self, cursor: &str) -> Result<File, Fault> {
         let path = self.folder().join(format!("cursor-{cursor}.lock"));
         let file = File::create(&path).map_err(|error| Fault::storage(&path, error))?;
         loop {
             match file.try_lock() {
-                Ok(()) => return Ok(file),
+                Ok(()) => break,
                 Err(TryLockError::WouldBlock) => sleep(Duration::from_millis(50)).await,
                 Err(TryLockError::Error(error)) => return Err(Fault::storage(&path, error)),
             }
         }
+        let rows = "FROM collected INDEXED BY undelivered WHERE cursor = ? AND run IS NOT NULL AND run = ?";
+        let values = [cursor, NOT_COPIED];
+        if self.read(|db| db.prepare(&format!("SELECT 1 {rows}"))?.exists(values)).await? {
+            self.write(|db| db.execute(&format!("DELETE {rows}"), values)).await?;
+        }
+        Ok(file)
     }
 
     pub async fn earlier_collects(
@@ -114,7 +126,8 @@ impl Journal {
             for run in batch.runs {
                 let packed = PackedRun::of(&run);
                 let key = run.intent.key();
-                if insert.execute(params![queue, cursor, host, key, packed.text.as_str()])? > 0 {
+                let copy = if batch.omits_copies { NOT_COPIED } else { packed.text.as_str() };
+                if insert.execute(params![queue, cursor, host, key, copy])? > 0 {
                     new.push((db.last_insert_rowid(), packed));
                 }
             }
@@ -158,20 +171,17 @@ impl Journal {
         limit: Option<usize>,
     ) -> Result<Vec<(i64, PackedRun)>, Fault> {
         let select = "SELECT seq, run FROM collected
-                      WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL ORDER BY seq LIMIT ?";
+                      WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL AND run != ?
+                      ORDER BY seq LIMIT ?";
         let params =
-            (host, cursor, before.unwrap_or(i64::MAX), limit.map_or(-1, |limit| limit as i64));
+            (host, cursor, before.unwrap_or(i64::MAX), NOT_COPIED, limit.map_or(-1, |limit| limit as i64));
         let numbered_run = |row: &Row| Ok((row.get(0)?, PackedRun::of(&from_json(row, "run")?)));
         self.read(|db| db.prepare(select)?.query_map(params, numbered_run)?.collect()).await
     }
 
     pub async fn mark_delivered(&self, rows: &[i64]) -> Result<(), Fault> {
         self.write(|db| {
-            // An update in place would leave each key alone on its page, to be written again when it is dropped.
-            let mut update = db.prepare(
-                "REPLACE INTO collected (queue, cursor, key, host)
-                 SELECT queue, cursor, key, host FROM collected WHERE seq = ?",
-            )?;
+            let mut update = db.prepare("UPDATE collected SET run = NULL WHERE seq = ?")?;
             rows.iter().try_for_each(|row| update.execute([row]).map(drop))
         })
         .await

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// How many commits may wait for a sync. Each blocks a thread.
-const WAITING_LIMIT: usize = 16;
+const WAITING_LIMIT: usize = 8;
 
 pub(super) struct LogSyncer {
     /// SQLite's write-ahead log. SQLite holds no lock on that file, so closing it drops none.

@@ -53,6 +53,7 @@ struct ResultCollector {
     out: Option<PathBuf>,
     /// Each host's time limit. Enforced here, not by the fleet, to deliver what arrived in time.
     limit: Duration,
+    is_paged: bool,
     /// If no host is asked: how many results of each are taken from the journal.
     backlog_page: Option<Vec<usize>>,
     deliveries: Mutex<Vec<HostDelivery>>,
@@ -102,6 +103,7 @@ impl FleetQueues {
             cursor,
             out: out.map(Path::to_owned),
             limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
+            is_paged: page.is_some(),
             backlog_page: (left_in_journal > 0).then_some(backlog_page),
             deliveries: Mutex::default(),
         });
@@ -194,7 +196,7 @@ async fn mark_shown(
 
 impl ResultCollector {
     async fn collect(self: Arc<Self>, context: WorkContext) -> Result<CollectOutcome, Fault> {
-        let mut progress = CollectProgress::default();
+        let mut progress = CollectProgress { is_paged: self.is_paged, ..Default::default() };
         let limit = self.backlog_page.as_ref().map(|counts| counts[context.index]);
         let mut outcome = match limit {
             Some(_) => Status::Ok.into(),

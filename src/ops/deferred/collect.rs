@@ -18,8 +18,14 @@ use crate::protocol::deferred::{
 };
 use crate::protocol::{Fault, FaultCode, ToyboxMethod};
 
+/// The journal gets a copy of about this many results of a collect, if the host keeps the others until they
+/// are delivered and they are all delivered at once. Storing and erasing a copy is half the cost of a result.
+const COPIED_RESULTS: usize = 500;
+
 #[derive(Default)]
 pub struct CollectProgress {
+    /// Whether the caller may deliver only some of the results, and take the others from the journal later.
+    pub is_paged: bool,
     /// The results that are new to the journal, each with its row there.
     pub runs: Vec<(i64, PackedRun)>,
     /// The other members of the toybox's reply.
@@ -146,6 +152,9 @@ impl QueueClient {
             collected.is_cursor_ahead = history.has_lost_reply || !self.is_builtin();
             collected.is_partial = (history.has_lost_reply && may_lack_some)
                 || (collected.is_cursor_ahead && !remaining.is_empty());
+            collected.omits_copies = !collected.is_cursor_ahead
+                && !progress.is_paged
+                && progress.runs.len() >= COPIED_RESULTS;
             let next =
                 CollectBatch { position: collected.position.clone(), ..CollectBatch::default() };
             let left = remaining.len();

@@ -210,6 +210,22 @@ fn a_host_cannot_claim_to_share_another_hosts_queue() {
 }
 
 #[test]
+fn an_undelivered_backlog_that_the_journal_has_not_copied_is_fetched_again() {
+    let fleet = super::start(1);
+    let queue = QueueFolder::of(&fleet, "host1");
+    let names: Vec<_> = (0..1100).map(|number| format!("r{number:04}")).collect();
+    names.iter().for_each(|name| queue.write_finished(name, &day(1), name));
+    fleet.controller.write("blocked/host1", "");
+    deferred(&fleet, &["collect", "--out", "blocked"]).exits(1);
+
+    let runs = crate::common::result(&deferred(&fleet, &["collect"]).ok())["intents"].take();
+    let answers = runs.as_array().unwrap().iter();
+    let answers = answers.map(|run| run["outputs"][0]["output"]["turn"]["outputText"].as_str().unwrap());
+    assert!(answers.eq(&names));
+    assert!(collect(&fleet, &[]).is_empty());
+}
+
+#[test]
 fn an_undelivered_result_goes_to_a_host_that_shares_its_queue_and_not_to_a_clone() {
     let fleet =
         FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(3).start();

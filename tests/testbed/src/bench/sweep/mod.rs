@@ -98,10 +98,10 @@ pub fn hosts(bench: &BenchArgs, report: &mut BenchReport) {
         Flat(&Tool("codex_folders", r#"{"host": "host1"}"#)),
         Tool("codex_job_start", r#"{"hosts": "all", "prompt": "say: hi", "requestId": "tool"}"#),
         Tool("codex_job_wait", r#"{"job": "tool"}"#),
-        Flat(&Tool(
+        Tool(
             "codex_job_ask",
             r#"{"job": "sweep", "hosts": "host1", "question": "say: no", "requestId": "ask"}"#,
-        )),
+        ),
         Tool(
             "codex_job_reply",
             r#"{"job": "sweep", "prompt": "gate: never", "requestId": "reply"}"#,

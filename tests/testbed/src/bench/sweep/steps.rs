@@ -18,6 +18,9 @@ const HEADING: &str =
 /// A figure may grow by this much more than the work does, for noise.
 const MARGIN: f64 = 1.5;
 
+/// The system counts CPU time in steps of this many seconds, so a small input can seem to take none.
+const CPU_RESOLUTION: f64 = 0.01;
+
 /// Less growth than this is never flagged.
 const NOTICEABLE: Measurement = Measurement { wall: 0.2, cpu: 0.05, megabytes: 10.0 };
 
@@ -87,6 +90,7 @@ pub(super) fn sweep(
 
 /// The names of the figures that have grown faster than the `work` has.
 fn too_fast(few: Measurement, many: Measurement, work: f64) -> Vec<&'static str> {
+    let few = Measurement { cpu: few.cpu.max(CPU_RESOLUTION), ..few };
     let figures = |it: Measurement| [it.wall, it.cpu, it.megabytes];
     let [few, many, noticeable] = [few, many, NOTICEABLE].map(figures);
     let has_grown = |index: &usize| many[*index] > few[*index] * work * MARGIN + noticeable[*index];
