@@ -1,7 +1,7 @@
 //! Keeps each result collected from a deferred queue until the user has had it, and stores where our
 //! collects have left the cursors of codex-toys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{File, TryLockError};
 use std::time::Duration;
 
@@ -28,6 +28,8 @@ pub struct QueueCursor {
 pub struct CollectHistory {
     /// The keys of results that were collected, and whether each has been delivered.
     pub known: HashMap<String, bool>,
+    /// The keys of results that another host of this collect has fetched, and that only it can deliver.
+    pub uncopied: HashSet<String>,
     /// Where our last collect from codex-toys left the cursor.
     pub position: Option<String>,
     /// Whether codex-toys was asked to collect, and its reply never reached the journal.
@@ -90,13 +92,17 @@ impl Journal {
                 .prepare("SELECT key, run IS NULL FROM collected WHERE queue = ? AND cursor = ?")?
                 .query_map([queue, cursor], |row| Ok((row.get(0)?, row.get(1)?)))?
                 .collect::<Result<_, _>>()?;
+            let uncopied = db
+                .prepare("SELECT key FROM collected WHERE queue = ? AND cursor = ? AND run = ?")?
+                .query_map([queue, cursor, NOT_COPIED], |row| row.get(0))?
+                .collect::<Result<_, _>>()?;
             let (position, has_lost_reply) = db.query_row(
                 "SELECT max(position) FILTER (WHERE host = ?1 AND queue = ?2), coalesce(max(is_open), 0)
                  FROM collects WHERE (host = ?1 OR queue = ?2) AND cursor = ?3",
                 [host, queue, cursor],
                 |row| Ok((row.get(0)?, row.get(1)?)),
             )?;
-            Ok(CollectHistory { known, position, has_lost_reply })
+            Ok(CollectHistory { known, uncopied, position, has_lost_reply })
         })
         .await
     }
@@ -173,8 +179,13 @@ impl Journal {
         let select = "SELECT seq, run FROM collected
                       WHERE host = ? AND cursor = ? AND seq < ? AND run IS NOT NULL AND run != ?
                       ORDER BY seq LIMIT ?";
-        let params =
-            (host, cursor, before.unwrap_or(i64::MAX), NOT_COPIED, limit.map_or(-1, |limit| limit as i64));
+        let params = (
+            host,
+            cursor,
+            before.unwrap_or(i64::MAX),
+            NOT_COPIED,
+            limit.map_or(-1, |limit| limit as i64),
+        );
         let numbered_run = |row: &Row| Ok((row.get(0)?, PackedRun::of(&from_json(row, "run")?)));
         self.read(|db| db.prepare(select)?.query_map(params, numbered_run)?.collect()).await
     }

@@ -45,6 +45,14 @@ struct HostDelivery {
     acknowledgement: Option<CursorAcknowledgement>,
 }
 
+/// Some of the journal's undelivered results: the hosts that they came from, and how many from each.
+#[derive(Default)]
+struct BacklogPage {
+    hosts: Vec<Host>,
+    counts: Vec<usize>,
+    left: usize,
+}
+
 struct ResultCollector {
     journal: Journal,
     adopter: JobAdopter,
@@ -55,7 +63,7 @@ struct ResultCollector {
     limit: Duration,
     is_paged: bool,
     /// If no host is asked: how many results of each are taken from the journal.
-    backlog_page: Option<Vec<usize>>,
+    backlog_counts: Option<Vec<usize>>,
     deliveries: Mutex<Vec<HostDelivery>>,
 }
 
@@ -64,7 +72,7 @@ impl FleetQueues {
     /// also written to a file in that folder. Confirm the delivery once the user has the report.
     ///
     /// A caller that can deliver only some gives a `page` size. While the journal has more undelivered
-    /// results than that, the report is one page of them, and no host is asked.
+    /// results than that, no host is asked, and the report has one page of them and only their hosts.
     pub async fn collect(
         &self,
         journal: &Journal,
@@ -81,17 +89,12 @@ impl FleetQueues {
         let lock = self.fleet.cancel.run_until_cancelled(journal.lock_cursor(&cursor)).await;
         let interrupted = "interrupted while another collect had the cursor";
         let lock = lock.ok_or_else(|| Fault::new(FaultCode::Canceled, interrupted))??;
-        let mut backlog_page = Vec::new();
-        let mut left_in_journal = 0;
-        if let Some(mut room) = page {
-            for host in hosts {
-                let count = journal.count_undelivered(&host_key(host, self.mode), &cursor).await?;
-                let taken = count.min(room);
-                backlog_page.push(taken);
-                room -= taken;
-                left_in_journal += count - taken;
-            }
-        }
+        let backlog = match page {
+            Some(size) => self.backlog_page(journal, hosts, &cursor, size).await?,
+            None => None,
+        };
+        let hosts = backlog.as_ref().map_or(hosts, |backlog| &backlog.hosts);
+        let left_in_journal = backlog.as_ref().map_or(0, |backlog| backlog.left);
         let collector = Arc::new(ResultCollector {
             journal: journal.clone(),
             adopter: self.adopter(journal, hosts),
@@ -104,7 +107,7 @@ impl FleetQueues {
             out: out.map(Path::to_owned),
             limit: self.fleet.limits.timeout_or(CALL_TIMEOUT).unwrap_or(Duration::MAX),
             is_paged: page.is_some(),
-            backlog_page: (left_in_journal > 0).then_some(backlog_page),
+            backlog_counts: backlog.as_ref().map(|backlog| backlog.counts.clone()),
             deliveries: Mutex::default(),
         });
         let unlimited = self.with_timeout(Some(Duration::ZERO)).fleet;
@@ -121,6 +124,28 @@ impl FleetQueues {
                 _cursor: lock,
             },
         ))
+    }
+
+    /// `None` if all of the journal's undelivered results fit in `size`.
+    async fn backlog_page(
+        &self,
+        journal: &Journal,
+        hosts: &[Host],
+        cursor: &str,
+        mut size: usize,
+    ) -> Result<Option<BacklogPage>, Fault> {
+        let mut page = BacklogPage::default();
+        for host in hosts {
+            let count = journal.count_undelivered(&host_key(host, self.mode), cursor).await?;
+            let taken = count.min(size);
+            if taken > 0 {
+                page.hosts.push(host.clone());
+                page.counts.push(taken);
+            }
+            size -= taken;
+            page.left += count - taken;
+        }
+        Ok((page.left > 0).then_some(page))
     }
 }
 
@@ -197,7 +222,7 @@ async fn mark_shown(
 impl ResultCollector {
     async fn collect(self: Arc<Self>, context: WorkContext) -> Result<CollectOutcome, Fault> {
         let mut progress = CollectProgress { is_paged: self.is_paged, ..Default::default() };
-        let limit = self.backlog_page.as_ref().map(|counts| counts[context.index]);
+        let limit = self.backlog_counts.as_ref().map(|counts| counts[context.index]);
         let mut outcome = match limit {
             Some(_) => Status::Ok.into(),
             None => Outcome::from(self.fetch(&context, &mut progress).await),

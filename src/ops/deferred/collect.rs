@@ -133,6 +133,9 @@ impl QueueClient {
         let mut last: Option<Intent> = None;
         loop {
             page.intents.retain(|run| run.intent.status.is_final());
+            if !history.uncopied.is_empty() {
+                page.intents.retain(|run| !history.uncopied.contains(&run.intent.key()));
+            }
             for run in &mut page.intents {
                 self.judge(run, Vec::new()).await?;
             }

@@ -220,7 +220,8 @@ fn an_undelivered_backlog_that_the_journal_has_not_copied_is_fetched_again() {
 
     let runs = crate::common::result(&deferred(&fleet, &["collect"]).ok())["intents"].take();
     let answers = runs.as_array().unwrap().iter();
-    let answers = answers.map(|run| run["outputs"][0]["output"]["turn"]["outputText"].as_str().unwrap());
+    let answers =
+        answers.map(|run| run["outputs"][0]["output"]["turn"]["outputText"].as_str().unwrap());
     assert!(answers.eq(&names));
     assert!(collect(&fleet, &[]).is_empty());
 }

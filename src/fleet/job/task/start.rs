@@ -206,7 +206,11 @@ async fn mark_sent(task: &mut ActiveTask, executor: ExecutorKind) -> Result<bool
     turn.apply(TaskEvent::Sent(executor));
     let host = task.context.resolved_host();
     let marked = task.command.journal.mark_sent(&job.id, &mut turn, &host).await;
-    if marked.is_err() && task.command.journal.reload(&mut turn).await.is_ok() && turn.was_sent() {
+    if marked.is_err()
+        && task.command.journal.reload(&mut turn).await.is_ok()
+        && turn.was_sent()
+        && turn.plan.owner == task.turn.plan.owner
+    {
         // The mark was stored but not synced. Nothing is sent, so the turn's end must replace it.
         task.turn = turn.clone();
         task.turn.apply(TaskEvent::Withdrawn { is_id_spent: false });
