@@ -20,8 +20,8 @@ fn a_pack_is_installed_loaded_by_codex_updated_and_checked_across_the_fleet() {
     let laptop = &fleet.controller;
     let [first, second, third] = &fleet.hosts[..] else { unreachable!() };
     write_pack(laptop);
-    laptop.script("pack/shared/run.sh", "echo shared");
-    laptop.sh("ln -s ../../shared/run.sh pack/skills/tidy/run.sh");
+    laptop.script("pack/common/run.sh", "echo shared");
+    laptop.sh("ln -s ../../common/run.sh pack/skills/tidy/run.sh");
     let own_hooks = hook_file("own");
     first.write("repo/.codex/hooks.json", format!("\u{feff}{own_hooks}\r\n"));
 

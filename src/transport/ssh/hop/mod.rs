@@ -1,8 +1,8 @@
 //! A finished login on one hop, held by the native client or by the system's `ssh`.
 
 mod channel;
+mod idle_channels;
 mod native;
-mod spare;
 mod stream;
 
 use std::future::pending;

@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::spare::{OpenedChannel, SpareChannels};
+use super::idle_channels::{IdleChannels, OpenedChannel};
 use super::{HopConnection, SshStream};
 use crate::protocol::{Fault, FaultCode};
 use crate::text::one_line;
@@ -50,7 +50,7 @@ pub struct NativeConnection {
     /// Whether the login needed the user: a password, a code or a touch on a security key.
     pub needed_user: bool,
     shared: Arc<HandlerState>,
-    spare_channels: SpareChannels,
+    idle_channels: IdleChannels,
     /// Until the login is done, dropping this closes the stream, whatever russh is waiting for.
     unfinished: Option<DropGuard>,
     _wide: Option<SemaphorePermit<'static>>,
@@ -124,7 +124,7 @@ impl NativeConnection {
                 end,
                 needed_user: false,
                 shared,
-                spare_channels: SpareChannels::default(),
+                idle_channels: IdleChannels::default(),
                 unfinished,
                 _wide: wide,
             }),
@@ -147,7 +147,7 @@ impl NativeConnection {
         };
         if self.release.is_some()
             && !self.handle.is_closed()
-            && let Some(channel) = self.spare_channels.take(open).await
+            && let Some(channel) = self.idle_channels.take(open).await
         {
             return Ok(channel);
         }

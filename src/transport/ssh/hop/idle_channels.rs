@@ -10,28 +10,28 @@ use russh::{Channel, ChannelMsg};
 use tokio::task::JoinHandle;
 
 /// A turn starts Codex and a shell for git at the same time.
-const SPARE_CHANNELS: usize = 2;
+const IDLE_CHANNELS: usize = 2;
 
 pub type OpenedChannel = Result<Channel<Msg>, russh::Error>;
 
 #[derive(Default)]
-pub struct SpareChannels(Mutex<SpareState>);
+pub struct IdleChannels(Mutex<IdleChannelState>);
 
 #[derive(Default)]
-struct SpareState {
+struct IdleChannelState {
     requested: VecDeque<JoinHandle<OpenedChannel>>,
     /// Set once the host has refused a channel. We then ask for no more than we need.
     is_limited: bool,
 }
 
-impl SpareChannels {
-    /// Takes a channel, and requests its replacement with `open`. `None` if all spare ones were refused
-    /// or have closed, so that a spare one never keeps a command from a session.
+impl IdleChannels {
+    /// Takes a channel, and requests its replacement with `open`. `None` if all idle ones were refused
+    /// or have closed, so that an idle one never keeps a command from a session.
     pub async fn take(&self, open: impl Fn() -> JoinHandle<OpenedChannel>) -> Option<Channel<Msg>> {
         let state = || self.0.lock().expect("no holder panics");
         {
             let mut state = state();
-            while !state.is_limited && state.requested.len() <= SPARE_CHANNELS {
+            while !state.is_limited && state.requested.len() <= IDLE_CHANNELS {
                 state.requested.push_back(open());
             }
         }
