@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TransportKind};
+use testbed::{FinishedCommand, FleetBuilder, InstalledToybox, TestFleet, TestHost, TransportKind};
 
 use super::{QueueFolder, collect, day, deferred, ids, with_every_queue};
 use crate::common::{codes, each, result};
@@ -107,6 +107,14 @@ fn a_long_queue_is_listed_and_collected_whole(setup: FleetBuilder) {
     assert_eq!(ids(&deferred(&fleet, &["run-due"]).ok(), "host1"), ["new"]);
 }
 
+/// A `connect` command that carries `bytes` from the host, and then runs the shell command `afterwards`.
+fn link_that_gives_out(host: &TestHost, bytes: usize, afterwards: &str) -> serde_json::Value {
+    let link = format!(
+        r#""$@" | {{ [ "$(stdbuf -o0 head -c {bytes} | tee /dev/fd/3 | wc -c)" -lt {bytes} ] || {afterwards}; }} 3>&1"#
+    );
+    ["sh", "-c", &link, "sh"].map(String::from).into_iter().chain(host.connect()).collect()
+}
+
 fn each_collect_over_a_link_that_gives_out_makes_progress(setup: FleetBuilder) {
     let fleet = setup.start();
     let queue = QueueFolder::of(&fleet, "host1");
@@ -115,13 +123,8 @@ fn each_collect_over_a_link_that_gives_out_makes_progress(setup: FleetBuilder) {
         queue.write_finished(id, &day(number), &"x".repeat(100_000));
     }
     // Each connection carries three of the answers, and then does `afterwards`.
-    let limit_link = |afterwards: &str| {
-        let link = format!(
-            r#""$@" | {{ [ "$(stdbuf -o0 head -c 350000 | tee /dev/fd/3 | wc -c)" -lt 350000 ] || {afterwards}; }} 3>&1"#
-        );
-        let words =
-            ["sh", "-c", &link, "sh"].map(String::from).into_iter().chain(queue.host.connect());
-        let connect = serde_json::json!(words.collect::<Vec<_>>());
+    let limit_link = |afterwards| {
+        let connect = link_that_gives_out(&queue.host, 350_000, afterwards);
         let inventory = format!("[hosts.host1]\ncwd = '~/repo'\nconnect = {connect}");
         std::fs::write(&fleet.inventory, inventory).unwrap();
     };
@@ -224,6 +227,31 @@ fn an_undelivered_backlog_that_the_journal_has_not_copied_is_fetched_again() {
         answers.map(|run| run["outputs"][0]["output"]["turn"]["outputText"].as_str().unwrap());
     assert!(answers.eq(&names));
     assert!(collect(&fleet, &[]).is_empty());
+}
+
+#[test]
+fn a_host_does_not_acknowledge_what_another_host_of_its_queue_fetched_and_could_not_deliver() {
+    let fleet =
+        FleetBuilder::new(TransportKind::Connect, InstalledToybox::Builtin).hosts(2).start();
+    let queue = QueueFolder::of(&fleet, "host1");
+    let names: Vec<_> = (0..1500).map(|number| format!("r{number:04}")).collect();
+    names.iter().for_each(|name| queue.write_finished(name, &day(1), &"x".repeat(2000)));
+    let cwd = queue.host.workspace();
+    let failing = link_that_gives_out(&queue.host, 3_500_000, "kill 0");
+    let working = serde_json::json!(fleet.host("host2").connect());
+    let inventory = format!(
+        "[hosts.host1]\ncwd = {cwd:?}\nconnect = {failing}\n\
+         [hosts.host2]\ncwd = {cwd:?}\nconnect = {working}"
+    );
+    std::fs::write(&fleet.inventory, inventory).unwrap();
+    fleet.controller.write("blocked/host1", "");
+
+    let first = deferred(&fleet, &["collect", "--parallel", "1", "--out", "blocked"]).exits(1);
+    let mut collected = ids(&first, "host2");
+    assert!((1..1500).contains(&collected.len()), "host2 takes over, with {}", collected.len());
+    collected.extend(ids(&deferred(&fleet, &["collect", "-H", "host2"]).ok(), "host2"));
+    collected.sort();
+    assert!(collected == names, "{} results came", collected.len());
 }
 
 #[test]

@@ -45,12 +45,15 @@ fn collect_works_through_a_backlog_without_asking_the_hosts_for_it_again() {
             expected.push(id);
         }
     }
+    fleet.configure("[hosts.dead]\nconnect = ['false']");
     let logins = || fleet.sshd().log().matches("Accepted publickey").count();
     let mut agent = SdkClient::start(&fleet, &[]);
     let mut got = Vec::new();
     for call in 1.. {
         let answer = agent.call("fleet_collect", json!({}));
         assert!(call > 2 || logins() == 2, "the second page comes from the journal");
+        let ok = answer["statuses"]["ok"].as_str().unwrap();
+        assert!(!ok.contains("dead"), "call {call} says that a host is ok without asking it");
         let runs = column(&answer, "/result/intents");
         let runs = runs.iter().filter_map(|runs| runs.as_array()).flatten();
         got.extend(runs.map(|run| run["id"].as_str().unwrap().to_owned()));
@@ -65,6 +68,7 @@ fn collect_works_through_a_backlog_without_asking_the_hosts_for_it_again() {
         "deferred",
         "collect",
         "--cursor=mcp",
+        "--hosts=host[1-2]",
     ]));
     assert_eq!(left.ok().stdout, "", "the hosts' cursors have passed every result");
 }
